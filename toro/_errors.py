@@ -1,0 +1,78 @@
+"""The errors toro raises."""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+from typing import Any, TypeVar, cast
+
+
+class ToroError(Exception):
+    """The base of toro's errors.
+
+    A raised error is also an instance of the class torch raised, or would have raised, so
+    `except RuntimeError` keeps working.
+    """
+
+    __module__ = "toro"
+
+
+class ShapeError(ToroError):
+    """Shapes or axes that do not fit the operation."""
+
+    __module__ = "toro"
+
+
+class DTypeError(ToroError):
+    """An element type that does not fit the operation."""
+
+    __module__ = "toro"
+
+
+class DeviceError(ToroError):
+    """A device that is not there, or operands on different devices."""
+
+    __module__ = "toro"
+
+
+class IndexingError(ToroError):
+    """An index that is malformed or out of range."""
+
+    __module__ = "toro"
+
+
+class GradError(ToroError):
+    """A gradient that is missing, cannot be computed, or would be lost."""
+
+    __module__ = "toro"
+
+
+class FormatError(ToroError):
+    """A file that cannot be read or written in the format asked for."""
+
+    __module__ = "toro"
+
+
+class _Blended(type):
+    """The metaclass of the classes `blend` makes, which tells pickle how to make them again."""
+
+
+_Kind = TypeVar("_Kind", bound=ToroError)
+
+
+@functools.cache
+def _blend(*bases: type[Exception]) -> type:
+    return _Blended(bases[0].__name__, bases, {"__module__": "toro", "__doc__": bases[0].__doc__})
+
+
+def blend(kind: type[_Kind], *standard: type[Exception]) -> type[_Kind]:
+    """The subclass of `kind` that is also each `standard` class: `blend(ShapeError, ValueError)`."""
+    return cast("type[_Kind]", _blend(kind, *standard))
+
+
+def _reduce_blended(cls: _Blended) -> tuple[Any, ...]:
+    return _blend, cls.__bases__
+
+
+# A DataLoader worker pickles the error's class, and its parent waits for ever if that fails.
+copyreg.pickle(_Blended, _reduce_blended)

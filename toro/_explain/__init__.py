@@ -1,0 +1,6 @@
+"""From a failed torch call to an error that names the operation, its operands and the cause."""
+
+from toro._explain.failure import explain
+from toro._explain.operands import describe
+
+__all__ = ["describe", "explain"]

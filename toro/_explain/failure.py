@@ -1,0 +1,88 @@
+"""Turning the error of a torch call into toro's."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.linalg import LinAlgError
+
+from toro import _devices
+from toro._errors import ToroError, blend
+from toro._explain.kinds import kind_of
+from toro._explain.operands import list_operands, tensors_in
+
+# Exact classes. Any other may have a constructor or attributes that a blend would lose.
+_COMMON = (RuntimeError, ValueError, TypeError, IndexError, NotImplementedError, AssertionError, LinAlgError)
+_OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
+_LIBRARIES = ("toro", "torch", "einops", "numpy")
+_NOT_REFLECTED = ("rshift", "reversed")
+
+
+def explain(
+    error: Exception, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
+) -> Exception:
+    """The error to raise in place of `error`, which came from `fn(*args, **kwargs)`.
+
+    That is `error` itself where it is not toro's to explain.
+    """
+    if is_foreign(error):
+        return error
+    arguments = [*args, *(kwargs or {}).values()]
+    name, reflected = _operation(fn)
+    tensors = tensors_in(arguments)
+    prefix = "".join(f"{part}: " for part in (name, list_operands(tensors[:: -1 if reflected else 1])) if part)
+    missing = [a for a in arguments if isinstance(a, torch.device) and not _devices.is_present(a)]
+    if missing:
+        explained: Exception = _devices.absent(missing[0], prefix, type(error))
+    elif type(error) in _COMMON:
+        explained = blend(kind_of(error), type(error))(prefix + str(error).strip())
+    else:
+        return error
+    explained.__cause__ = error
+    return explained
+
+
+def is_foreign(error: Exception) -> bool:
+    """Whether `error` is explained already, is about memory, or came through the user's own code."""
+    if isinstance(error, ToroError) or any(words in str(error) for words in _OUT_OF_MEMORY):
+        return True
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(_module(frame).partition(".")[0] not in _LIBRARIES for frame, _ in frames)
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _operation(fn: Any) -> tuple[str, bool]:
+    """The name that the user called, and whether it is a reflected operator.
+
+    It is read off the stack so that no method has to pass its name on every successful call.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name = frame.f_code.co_name
+        if not _module(frame).startswith("toro.") or name == "__torch_function__":
+            break
+        if frame.f_code.co_varnames[:1] != ("self",) and not _is_static(frame):
+            continue
+        if name == "__init__":
+            return "Tensor", False
+        if name.startswith("__"):
+            name = name.strip("_")
+            reflected = name.startswith("r") and name not in _NOT_REFLECTED
+            return (name[1:] if reflected else name), reflected
+        if not name.startswith("_"):
+            return name, False
+    return str(getattr(fn, "__name__", fn)).removeprefix("__").removesuffix("__"), False
+
+
+def _is_static(frame: FrameType) -> bool:
+    """Whether the frame runs a static method of a class in its module."""
+    name = frame.f_code.co_name
+    classes = [value for value in frame.f_globals.values() if isinstance(value, type)]
+    return any(isinstance(vars(cls).get(name), staticmethod) for cls in classes)

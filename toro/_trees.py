@@ -1,0 +1,71 @@
+"""Walking nested containers."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType, SimpleNamespace
+from typing import Any
+
+import torch
+
+_ATOMS = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size)
+
+
+def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The `(key, item)` pairs of a container, or `None` for anything else."""
+    if isinstance(tree, (list, tuple, deque, UserList)):
+        return enumerate(tree)
+    if isinstance(tree, (dict, UserDict, MappingProxyType)):
+        return tree.items()
+    if isinstance(tree, SimpleNamespace):
+        return vars(tree).items()
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, (type, torch.nn.Module)):
+        return [(field.name, getattr(tree, field.name, None)) for field in dataclasses.fields(tree)]
+    return None
+
+
+def replace(tree: Any, kind: type, change: Callable[[Any], Any], parents: tuple[Any, ...] = ()) -> Any:
+    """`tree` with `change` applied to each instance of `kind`.
+
+    Containers keep their classes and are never modified. One that holds no `kind` is returned itself.
+    """
+    cls = type(tree)
+    if issubclass(cls, kind):
+        return change(tree)
+    if cls in _ATOMS:
+        return tree
+    if cls is tuple or cls is list:
+        items: Iterable[tuple[Any, Any]] | None = enumerate(tree)
+    else:
+        items = children(tree)
+        # A record that points back at its parent must not be followed for ever.
+        if any(tree is parent for parent in parents):
+            return tree
+        parents = (*parents, tree)
+    if items is None:
+        return tree
+    changed = {}
+    for key, item in items:
+        new = replace(item, kind, change, parents)
+        if new is not item:
+            changed[key] = new
+    return _rebuild(tree, changed) if changed else tree
+
+
+def _rebuild(tree: Any, changed: dict[Any, Any]) -> Any:
+    cls = type(tree)
+    if cls is list or isinstance(tree, tuple):
+        items = [changed.get(i, item) for i, item in enumerate(tree)]
+        return cls._make(items) if hasattr(cls, "_make") else cls(items)
+    if cls is dict or cls is MappingProxyType:
+        return cls({**tree, **changed})
+    rebuilt = copy.copy(tree)
+    for key, item in changed.items():
+        if isinstance(tree, (list, deque, UserList, Mapping)):
+            rebuilt[key] = item
+        else:
+            object.__setattr__(rebuilt, key, item)  # frozen dataclasses too
+    return rebuilt
