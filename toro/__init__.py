@@ -1,5 +1,8 @@
 """A fluent, method-chaining `Tensor` over PyTorch."""
 
+from torch import no_grad
+
+from toro._autograd.parameters import parameters
 from toro._devices import Cpu, Cuda, best_device
 from toro._dtypes import BF16, C64, C128, F16, F32, F64, I8, I16, I32, I64, U8, Bool
 from toro._errors import (
@@ -11,6 +14,8 @@ from toro._errors import (
     ShapeError,
     ToroError,
 )
+from toro._index import A, E, I, N, S, Sf, St, T
+from toro._random import seed
 from toro._tensor.base import unwrap, wrap
 from toro._tensor.tensor import Tensor
 
@@ -26,18 +31,29 @@ __all__ = [
     "I32",
     "I64",
     "U8",
+    "A",
     "Bool",
     "Cpu",
     "Cuda",
     "DTypeError",
     "DeviceError",
+    "E",
     "FormatError",
     "GradError",
+    "I",
     "IndexingError",
+    "N",
+    "S",
+    "Sf",
     "ShapeError",
+    "St",
+    "T",
     "Tensor",
     "ToroError",
     "best_device",
+    "no_grad",
+    "parameters",
+    "seed",
     "unwrap",
     "wrap",
 ]

@@ -61,17 +61,17 @@ _Kind = TypeVar("_Kind", bound=ToroError)
 
 
 @functools.cache
-def _blend(*bases: type[Exception]) -> type:
+def _blend(bases: tuple[type[Exception], ...]) -> type:
     return _Blended(bases[0].__name__, bases, {"__module__": "toro", "__doc__": bases[0].__doc__})
 
 
 def blend(kind: type[_Kind], *standard: type[Exception]) -> type[_Kind]:
     """The subclass of `kind` that is also each `standard` class: `blend(ShapeError, ValueError)`."""
-    return cast("type[_Kind]", _blend(kind, *standard))
+    return cast("type[_Kind]", _blend((kind, *standard)))
 
 
 def _reduce_blended(cls: _Blended) -> tuple[Any, ...]:
-    return _blend, cls.__bases__
+    return _blend, (cls.__bases__,)
 
 
 # A DataLoader worker pickles the error's class, and its parent waits for ever if that fails.

@@ -9,7 +9,8 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.linalg import LinAlgError
+from einops import EinopsError
+from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from toro import _devices
 from toro._errors import ToroError, blend
@@ -17,7 +18,16 @@ from toro._explain.kinds import kind_of
 from toro._explain.operands import list_operands, tensors_in
 
 # Exact classes. Any other may have a constructor or attributes that a blend would lose.
-_COMMON = (RuntimeError, ValueError, TypeError, IndexError, NotImplementedError, AssertionError, LinAlgError)
+COMMON = (
+    RuntimeError,
+    ValueError,
+    TypeError,
+    IndexError,
+    NotImplementedError,
+    AssertionError,
+    LinAlgError,
+    EinopsError,
+)
 _OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
 _LIBRARIES = ("toro", "torch", "einops", "numpy")
 _NOT_REFLECTED = ("rshift", "reversed")
@@ -35,11 +45,13 @@ def explain(
     arguments = [*args, *(kwargs or {}).values()]
     name, reflected = _operation(fn)
     tensors = tensors_in(arguments)
-    prefix = "".join(f"{part}: " for part in (name, list_operands(tensors[:: -1 if reflected else 1])) if part)
+    prefix = "".join(
+        f"{part}: " for part in (name, list_operands(tensors[:: -1 if reflected else 1])) if part
+    )
     missing = [a for a in arguments if isinstance(a, torch.device) and not _devices.is_present(a)]
     if missing:
         explained: Exception = _devices.absent(missing[0], prefix, type(error))
-    elif type(error) in _COMMON:
+    elif type(error) in COMMON:
         explained = blend(kind_of(error), type(error))(prefix + str(error).strip())
     else:
         return error

@@ -1,12 +1,13 @@
 """The slot, wrapping and unwrapping, and the helpers through which every method calls torch.
 
 Each helper calls, catches and wraps in one frame: a shared inner function would cost a tenth of a
-small operation. `_unary`, `_binary` and `_ternary` are `_call` for a fixed number of arguments.
+small operation. `_unary`, `_binary` and `_ternary` are `call` for a fixed number of arguments.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, ValuesView
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
@@ -16,6 +17,7 @@ from toro._explain import explain
 from toro._trees import replace
 
 if TYPE_CHECKING:
+    # At run time, tensor.py sets this name in each mixin's module once the class exists.
     from toro._tensor.tensor import Tensor
 
 # Stands for whatever the calling method declares that it returns.
@@ -23,12 +25,8 @@ Result = TypeVar("Result")
 TorchFn = Callable[..., Any]
 
 _new = object.__new__
-_PLAIN = frozenset({int, float, bool, str, type(None), Raw, torch.dtype, torch.device})
-
-
-def bind(cls: type[Tensor]) -> None:
-    """Say which class results are wrapped in. It is assembled from mixins that build on this module."""
-    globals()["Tensor"] = cls
+_SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size})
+_PLAIN = _SCALARS | {Raw}
 
 
 class Base:
@@ -51,7 +49,7 @@ class Base:
         return out  # type: ignore[no-any-return]
 
     def _binary(self, fn: TorchFn, other: Any) -> Result:  # type: ignore[type-var]
-        """`fn(raw, other)`. A Tensor inside a list is left to `__torch_function__`, so prefer `_call`."""
+        """`fn(raw, other)`. A Tensor inside a list is left to `__torch_function__`, so prefer `call`."""
         if type(other) is Tensor:
             other = other.raw
         try:
@@ -79,17 +77,18 @@ class Base:
         out.raw = result
         return out  # type: ignore[no-any-return]
 
-    def _call(self, fn: TorchFn, /, *args: Any, **kwargs: Any) -> Result:  # type: ignore[type-var]
-        return call(fn, self.raw, *args, **kwargs)
-
     def _update(self, fn: TorchFn, /, *args: Any, **kwargs: Any) -> Tensor:
         """Call `fn` for its effect, and return this very wrapper."""
-        call(fn, self.raw, *args, **kwargs)
+        plain = _unwrap_arguments(args, kwargs)
+        try:
+            fn(self.raw, *plain, **kwargs)
+        except Exception as error:
+            raise explain(error, fn, [self.raw, *plain], kwargs)
         return self  # type: ignore[return-value]
 
 
-def call(fn: TorchFn, /, *args: Any, **kwargs: Any) -> Result:  # type: ignore[type-var]
-    """Call `fn` on unwrapped arguments, explain its failure and wrap its result."""
+def _unwrap_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Unwrap `args` into a list, and `kwargs` in place."""
     plain = []
     for arg in args:
         kind = type(arg)
@@ -97,6 +96,12 @@ def call(fn: TorchFn, /, *args: Any, **kwargs: Any) -> Result:  # type: ignore[t
     for name in kwargs:
         if type(kwargs[name]) not in _PLAIN:
             kwargs[name] = unwrap(kwargs[name])
+    return plain
+
+
+def call(fn: TorchFn, /, *args: Any, **kwargs: Any) -> Result:  # type: ignore[type-var]
+    """Call `fn` on unwrapped arguments, explain its failure and wrap its result."""
+    plain = _unwrap_arguments(args, kwargs)
     try:
         result = fn(*plain, **kwargs)
     except Exception as error:
@@ -106,6 +111,25 @@ def call(fn: TorchFn, /, *args: Any, **kwargs: Any) -> Result:  # type: ignore[t
     out: Any = _new(Tensor)
     out.raw = result
     return out  # type: ignore[no-any-return]
+
+
+def combine(fn: TorchFn, tensors: Iterable[Any], *args: Any) -> Tensor:
+    """`call` for a function of a list of tensors."""
+    plain: Any = []
+    if type(tensors) is list or isinstance(tensors, (tuple, Iterator, ValuesView, deque, list)):
+        for tensor in tensors:
+            plain.append(tensor.raw if type(tensor) is Tensor else unwrap(tensor))
+    else:
+        plain = unwrap(tensors)  # for torch to refuse: one tensor must not pass as a list of its rows
+    try:
+        result = fn(plain, *args)
+    except Exception as error:
+        raise explain(error, fn, (plain, *args))
+    if type(result) is not Raw:
+        return wrap_result(result)
+    out = _new(Tensor)
+    out.raw = result
+    return out
 
 
 def wrap_one(raw: torch.Tensor) -> Tensor:
@@ -118,6 +142,8 @@ def wrap_one(raw: torch.Tensor) -> Tensor:
 def wrap_result(result: Any) -> Result:  # type: ignore[type-var]
     """`wrap`, with a short cut for the flat tuples of tensors that torch returns."""
     kind = type(result)
+    if kind in _SCALARS:
+        return result  # type: ignore[no-any-return]
     if kind is tuple or kind.__module__ == "torch.return_types":
         return kind([wrap_one(item) if type(item) is Raw else wrap(item) for item in result])  # type: ignore[no-any-return]
     return replace(result, Raw, wrap_one)  # type: ignore[no-any-return]
@@ -149,3 +175,13 @@ def unwrap(tree: Any) -> Any: ...
 def unwrap(tree: Any) -> Any:
     """Replace each `Tensor` in `tree` with the torch tensor it holds: the reverse of `wrap`."""
     return replace(tree, Base, _raw_of)
+
+
+def for_torch(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function of Tensors into one that torch can call back with its own."""
+    return lambda *args: unwrap(f(*wrap(args)))
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that are not `None`, for functions whose overloads differ in which they take."""
+    return {name: value for name, value in options.items() if value is not None}

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from toro._errors import DeviceError, DTypeError, ShapeError, blend
 from toro._explain import explain
@@ -41,13 +42,13 @@ def _from_array(data: Any) -> torch.Tensor:
         return _from_numpy(data)
     if hasattr(data, "__dlpack__"):
         if hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] != _DLPACK_CPU:
-            return torch.from_dlpack(data)
+            return from_dlpack(data)
         # numpy's reader honours the read-only flag and negative strides, and torch's does not.
         if not hasattr(data, "__array__"):
             try:
                 return _from_numpy(np.from_dlpack(data))
             except (BufferError, RuntimeError):  # a dtype that numpy lacks
-                return torch.from_dlpack(data).clone()
+                return from_dlpack(data).clone()
     if hasattr(data, "__array__") or hasattr(data, "__array_interface__") or _is_buffer(data):
         return _from_numpy(np.asanyarray(data))
     if isinstance(data, _NUMBERS):

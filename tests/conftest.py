@@ -1,0 +1,35 @@
+import functools
+
+import pytest
+import torch
+
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
+]
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@functools.cache
+def _why_the_hub_is_out_of_reach():
+    try:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        get_hf_file_metadata(hf_hub_url("distilbert/distilgpt2", "config.json"), timeout=20)
+    except Exception as error:
+        return f"Hugging Face cannot be reached ({type(error).__name__})"
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and (reason := _why_the_hub_is_out_of_reach()):
+        pytest.skip(reason)

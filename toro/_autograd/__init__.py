@@ -1,0 +1,1 @@
+"""Gradients of whole trees and functions."""

@@ -1,0 +1,172 @@
+"""Comparing elements, and whole tensors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor as Raw
+
+from toro._tensor.aliases import Operand, TensorLike
+from toro._tensor.base import Base, call
+
+if TYPE_CHECKING:
+    from toro._tensor.tensor import Tensor
+
+
+class Comparison(Base):
+    """Comparing elements, and whole tensors."""
+
+    __slots__ = ()
+
+    def eq(self, other: Operand) -> Tensor:
+        """`x == other`, as a Bool tensor."""
+        return self._binary(Raw.eq, other)
+
+    def eq_(self, other: Operand) -> Tensor:
+        """`eq`, in place."""
+        return self._update(Raw.eq_, other)
+
+    def ne(self, other: Operand) -> Tensor:
+        """`x != other`, as a Bool tensor."""
+        return self._binary(Raw.ne, other)
+
+    def ne_(self, other: Operand) -> Tensor:
+        """`ne`, in place."""
+        return self._update(Raw.ne_, other)
+
+    def gt(self, other: Operand) -> Tensor:
+        """`x > other`, as a Bool tensor."""
+        return self._binary(Raw.gt, other)
+
+    def gt_(self, other: Operand) -> Tensor:
+        """`gt`, in place."""
+        return self._update(Raw.gt_, other)
+
+    def lt(self, other: Operand) -> Tensor:
+        """`x < other`, as a Bool tensor."""
+        return self._binary(Raw.lt, other)
+
+    def lt_(self, other: Operand) -> Tensor:
+        """`lt`, in place."""
+        return self._update(Raw.lt_, other)
+
+    def ge(self, other: Operand) -> Tensor:
+        """`x >= other`, as a Bool tensor."""
+        return self._binary(Raw.ge, other)
+
+    def ge_(self, other: Operand) -> Tensor:
+        """`ge`, in place."""
+        return self._update(Raw.ge_, other)
+
+    def le(self, other: Operand) -> Tensor:
+        """`x <= other`, as a Bool tensor."""
+        return self._binary(Raw.le, other)
+
+    def le_(self, other: Operand) -> Tensor:
+        """`le`, in place."""
+        return self._update(Raw.le_, other)
+
+    def not_equal(self, other: Operand) -> Tensor:
+        """Another name for `ne`."""
+        return self._binary(Raw.not_equal, other)
+
+    def not_equal_(self, other: Operand) -> Tensor:
+        """`not_equal`, in place."""
+        return self._update(Raw.not_equal_, other)
+
+    def greater(self, other: Operand) -> Tensor:
+        """Another name for `gt`."""
+        return self._binary(Raw.greater, other)
+
+    def greater_(self, other: Operand) -> Tensor:
+        """`greater`, in place."""
+        return self._update(Raw.greater_, other)
+
+    def less(self, other: Operand) -> Tensor:
+        """Another name for `lt`."""
+        return self._binary(Raw.less, other)
+
+    def less_(self, other: Operand) -> Tensor:
+        """`less`, in place."""
+        return self._update(Raw.less_, other)
+
+    def greater_equal(self, other: Operand) -> Tensor:
+        """Another name for `ge`."""
+        return self._binary(Raw.greater_equal, other)
+
+    def greater_equal_(self, other: Operand) -> Tensor:
+        """`greater_equal`, in place."""
+        return self._update(Raw.greater_equal_, other)
+
+    def less_equal(self, other: Operand) -> Tensor:
+        """Another name for `le`."""
+        return self._binary(Raw.less_equal, other)
+
+    def less_equal_(self, other: Operand) -> Tensor:
+        """`less_equal`, in place."""
+        return self._update(Raw.less_equal_, other)
+
+    def equal(self, other: TensorLike) -> bool:
+        """Whether both tensors have the same shape and values."""
+        return self._binary(Raw.equal, other)
+
+    def allclose(
+        self, other: TensorLike, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False
+    ) -> bool:
+        """Whether `isclose` holds everywhere."""
+        return call(Raw.allclose, self, other, rtol, atol, equal_nan)
+
+    def isclose(
+        self, other: TensorLike, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False
+    ) -> Tensor:
+        """Where `abs(x - other) <= atol + rtol * abs(other)`."""
+        return call(Raw.isclose, self, other, rtol, atol, equal_nan)
+
+    def maximum(self, other: TensorLike) -> Tensor:
+        """The larger of each pair of elements. NaN wins."""
+        return self._binary(Raw.maximum, other)
+
+    def minimum(self, other: TensorLike) -> Tensor:
+        """The smaller of each pair of elements. NaN wins."""
+        return self._binary(Raw.minimum, other)
+
+    def fmax(self, other: TensorLike) -> Tensor:
+        """The larger of each pair of elements. NaN loses."""
+        return self._binary(Raw.fmax, other)
+
+    def fmin(self, other: TensorLike) -> Tensor:
+        """The smaller of each pair of elements. NaN loses."""
+        return self._binary(Raw.fmin, other)
+
+    def isnan(self) -> Tensor:
+        """Where the element is NaN."""
+        return self._unary(Raw.isnan)
+
+    def isinf(self) -> Tensor:
+        """Where the element is infinite, of either sign."""
+        return self._unary(Raw.isinf)
+
+    def isposinf(self) -> Tensor:
+        """Where the element is plus infinity."""
+        return self._unary(Raw.isposinf)
+
+    def isneginf(self) -> Tensor:
+        """Where the element is minus infinity."""
+        return self._unary(Raw.isneginf)
+
+    def isfinite(self) -> Tensor:
+        """Where the element is neither NaN nor infinite."""
+        return self._unary(Raw.isfinite)
+
+    def isreal(self) -> Tensor:
+        """Where the imaginary part is zero."""
+        return self._unary(Raw.isreal)
+
+    def signbit(self) -> Tensor:
+        """Where the sign bit is set, as it is for `-0.0` too."""
+        return self._unary(Raw.signbit)
+
+    def isin(self, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+        """Where the element is one of `test_elements`."""
+        return call(torch.isin, self, test_elements, assume_unique=assume_unique, invert=invert)

@@ -1,0 +1,297 @@
+"""Making tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+
+from toro._devices import DeviceLike, as_device
+from toro._errors import DTypeError, ToroError, blend
+from toro._tensor.aliases import Ints, Number
+from toro._tensor.base import Base, call, given, wrap_one
+from toro._tensor.data import to_raw
+
+if TYPE_CHECKING:
+    from toro._tensor.tensor import Tensor
+
+Placement: TypeAlias = torch.dtype | torch.device | str | None
+"""A dtype or a device. Either, or both, may follow a factory's other arguments."""
+
+
+class Creation(Base):
+    """Making tensors.
+
+    A shape is a sequence or separate ints. A dtype and a device may follow, by position or by name.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        data: Any,
+        *placement: Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+    ) -> None:
+        """Wrap a torch tensor as it is, or convert numbers, nested lists or any library's array.
+
+        An array's memory is shared where that is safe. Tensors in a list are stacked, and keep their
+        gradients.
+        """
+        if isinstance(data, torch.Tensor) and not placement and dtype is None and device is None:
+            self.raw = data
+        else:
+            self.raw = to_raw(data, **_only_placement("Tensor", placement, dtype, device))
+
+    @staticmethod
+    def of_array(
+        data: Any, *placement: Placement, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+    ) -> Tensor:
+        """The values of an array or of nested lists, converted as `Tensor(data)` converts them."""
+        return wrap_one(to_raw(data, **_only_placement("of_array", placement, dtype, device)))
+
+    @staticmethod
+    def of_list(
+        data: Iterable[Any],
+        *placement: Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+    ) -> Tensor:
+        """A new tensor of the numbers, rows or tensors that `data` yields. Ints become int64."""
+        if not isinstance(data, Iterable):
+            raise blend(DTypeError, TypeError)(
+                f"of_list: {data!r} is not a list. For one number, use Tensor(x)."
+            )
+        return wrap_one(to_raw(list(data), **_only_placement("of_list", placement, dtype, device)))
+
+    @staticmethod
+    def zeros(
+        *shape: Ints | Placement, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+    ) -> Tensor:
+        """Zeros.
+
+        >>> from toro import I64, Cpu
+        >>> Tensor.zeros([2], I64, Cpu), Tensor.zeros(1, 2)
+        (Tensor([0, 0]), Tensor([[0., 0.]]))
+        """
+        sizes, options = _split("zeros", shape, dtype, device)
+        return call(torch.zeros, _shape(sizes), **options)
+
+    @staticmethod
+    def ones(
+        *shape: Ints | Placement, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+    ) -> Tensor:
+        """Ones."""
+        sizes, options = _split("ones", shape, dtype, device)
+        return call(torch.ones, _shape(sizes), **options)
+
+    @staticmethod
+    def empty(
+        *shape: Ints | Placement, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+    ) -> Tensor:
+        """Uninitialised memory."""
+        sizes, options = _split("empty", shape, dtype, device)
+        return call(torch.empty, _shape(sizes), **options)
+
+    @staticmethod
+    def full(
+        *shape_and_value: Ints | Number | Placement,
+        fill_value: Number | None = None,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+    ) -> Tensor:
+        """One value everywhere. It follows the shape: `full([2, 3], 0.5)`."""
+        sizes, options = _split("full", shape_and_value, dtype, device)
+        if fill_value is None:
+            if len(sizes) < 2:
+                raise blend(ToroError, TypeError)("full: give a shape and a value, as in full([2, 3], 0.5).")
+            sizes, fill_value = sizes[:-1], sizes[-1]
+        return call(torch.full, _shape(sizes), fill_value, **options)
+
+    @staticmethod
+    def rand(
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Uniform values from `[0, 1)`."""
+        sizes, options = _split("rand", shape, dtype, device, generator)
+        return call(torch.rand, _shape(sizes), **options)
+
+    @staticmethod
+    def randn(
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Standard normal values."""
+        sizes, options = _split("randn", shape, dtype, device, generator)
+        return call(torch.randn, _shape(sizes), **options)
+
+    @staticmethod
+    def randint(
+        low: int,
+        high: Ints,
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Whole numbers from `[low, high)`: `randint(0, 5, [10, 3])`, or as in torch `randint(5, [10, 3])`."""
+        sizes, options = _split("randint", shape, dtype, device, generator)
+        if isinstance(high, (list, tuple)):
+            return call(torch.randint, low, high, *sizes, **options)
+        return call(torch.randint, low, high, _shape(sizes), **options)
+
+    @staticmethod
+    def randperm(
+        n: int,
+        *placement: Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """The numbers from 0 to `n - 1`, shuffled."""
+        return call(torch.randperm, n, **_only_placement("randperm", placement, dtype, device, generator))
+
+    @staticmethod
+    def arange(
+        *bounds: float | Placement,
+        step: float | None = None,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+    ) -> Tensor:
+        """Counting, with the end left out: `arange(end)`, `arange(start, end)` or `arange(start, end, step)`."""
+        numbers, options = _split("arange", bounds, dtype, device)
+        if step is not None:
+            numbers = (0, *numbers, step) if len(numbers) == 1 else (*numbers, step)
+        return call(torch.arange, *numbers, **options)
+
+    @staticmethod
+    def linspace(
+        start: Number,
+        end: Number,
+        steps: int,
+        *placement: Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+    ) -> Tensor:
+        """`steps` evenly spaced values from `start` to `end`, both included."""
+        return call(
+            torch.linspace, start, end, steps, **_only_placement("linspace", placement, dtype, device)
+        )
+
+    @staticmethod
+    def logspace(
+        start: Number,
+        end: Number,
+        steps: int,
+        *placement: float | Placement,
+        base: float | None = None,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+    ) -> Tensor:
+        """`base ** linspace(start, end, steps)`. The base, by default 10, may follow `steps`."""
+        numbers, options = _split("logspace", placement, dtype, device)
+        return call(torch.logspace, start, end, steps, *numbers, **given(base=base), **options)
+
+    @staticmethod
+    def eye(
+        *shape: Ints | Placement, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+    ) -> Tensor:
+        """Ones on the diagonal and zeros elsewhere. One size makes a square."""
+        sizes, options = _split("eye", shape, dtype, device)
+        return call(torch.eye, *_shape(sizes), **options)
+
+    @staticmethod
+    def causal_mask(
+        n: int, *placement: Placement, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+    ) -> Tensor:
+        """The `[n, n]` mask that hides later positions from attention.
+
+        A float mask is to be added to the scores. A Bool mask is true where attention may go.
+        `scaled_dot_product_attention` takes either.
+
+        >>> Tensor.causal_mask(2).tolist()
+        [[0.0, -inf], [0.0, 0.0]]
+        """
+        options = _only_placement("causal_mask", placement, dtype, device)
+        return call(_causal_mask, n, **options)
+
+    @staticmethod
+    def fftfreq(
+        n: int, d: float = 1.0, *, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+    ) -> Tensor:
+        """The frequencies in the `fft` of `n` samples that lie `d` apart."""
+        return call(torch.fft.fftfreq, n, d, dtype=dtype, device=as_device(device))
+
+    @staticmethod
+    def rfftfreq(
+        n: int, d: float = 1.0, *, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+    ) -> Tensor:
+        """The frequencies in the `rfft` of `n` samples that lie `d` apart."""
+        return call(torch.fft.rfftfreq, n, d, dtype=dtype, device=as_device(device))
+
+
+def _causal_mask(
+    n: int, dtype: torch.dtype | None = None, device: torch.device | None = None
+) -> torch.Tensor:
+    if dtype == torch.bool:
+        return torch.ones(n, n, dtype=dtype, device=device).tril_()
+    if dtype is not None and not dtype.is_floating_point:
+        raise blend(DTypeError, TypeError)(
+            f"causal_mask: {dtype} cannot hold -inf. Use a float dtype, or Bool."
+        )
+    return torch.full((n, n), -torch.inf, dtype=dtype, device=device).triu_(1)
+
+
+def _shape(sizes: tuple[Any, ...]) -> Any:
+    if len(sizes) != 1 or isinstance(sizes[0], int):
+        return sizes
+    if isinstance(sizes[0], (list, tuple)):
+        return sizes[0]
+    return tuple(sizes[0]) if isinstance(sizes[0], Sequence) or len(getattr(sizes[0], "shape", ())) else sizes
+
+
+def _split(
+    name: str,
+    args: tuple[Any, ...],
+    dtype: torch.dtype | None,
+    device: DeviceLike | None,
+    generator: torch.Generator | None = None,
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Take a dtype and a device off the end of `args`. Return the rest, and torch's keyword arguments."""
+    options: dict[str, Any] = {}
+    if dtype is not None:
+        options["dtype"] = dtype
+    if device is not None:
+        options["device"] = as_device(device)
+    if generator is not None:
+        options["generator"] = generator
+    while args and (args[-1] is None or isinstance(args[-1], (torch.dtype, torch.device, str))):
+        args, last = args[:-1], args[-1]
+        key = "dtype" if isinstance(last, torch.dtype) else "device"
+        if last is None:
+            continue
+        if key in options:
+            raise blend(ToroError, TypeError)(f"{name}: the {key} is given twice: {last} and {options[key]}.")
+        options[key] = last if key == "dtype" else as_device(last)
+    return args, options
+
+
+def _only_placement(
+    name: str,
+    args: tuple[Any, ...],
+    dtype: torch.dtype | None,
+    device: DeviceLike | None,
+    generator: torch.Generator | None = None,
+) -> dict[str, Any]:
+    rest, options = _split(name, args, dtype, device, generator)
+    if rest:
+        cure = " For a shape, use Tensor.zeros; for values, put them in a list." if name == "Tensor" else ""
+        raise blend(ToroError, TypeError)(f"{name}: {rest[0]!r} is neither a dtype nor a device.{cure}")
+    return options

@@ -1,0 +1,156 @@
+"""Fourier transforms."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor as Raw
+
+from toro._tensor.aliases import Ints, TensorLike
+from toro._tensor.base import Base, call
+
+if TYPE_CHECKING:
+    from toro._tensor.tensor import Tensor
+
+
+class Fourier(Base):
+    """Fourier transforms."""
+
+    __slots__ = ()
+
+    def fft(self, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
+        """The discrete Fourier transform along `dim`, padded or cut to `n` points."""
+        return call(torch.fft.fft, self, n, dim, norm)
+
+    def ifft(self, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
+        """The inverse of `fft`."""
+        return call(torch.fft.ifft, self, n, dim, norm)
+
+    def fft2(self, s: Ints | None = None, dim: Ints = (-2, -1), norm: str | None = None) -> Tensor:
+        """`fft` over two axes."""
+        return call(torch.fft.fft2, self, s, dim, norm)
+
+    def ifft2(self, s: Ints | None = None, dim: Ints = (-2, -1), norm: str | None = None) -> Tensor:
+        """The inverse of `fft2`."""
+        return call(torch.fft.ifft2, self, s, dim, norm)
+
+    def fftn(self, s: Ints | None = None, dim: Ints | None = None, norm: str | None = None) -> Tensor:
+        """`fft` over the axes `dim`, or over all."""
+        return call(torch.fft.fftn, self, s, dim, norm)
+
+    def ifftn(self, s: Ints | None = None, dim: Ints | None = None, norm: str | None = None) -> Tensor:
+        """The inverse of `fftn`."""
+        return call(torch.fft.ifftn, self, s, dim, norm)
+
+    def rfft(self, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
+        """`fft` of real values, without the redundant negative frequencies."""
+        return call(torch.fft.rfft, self, n, dim, norm)
+
+    def irfft(self, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
+        """The inverse of `rfft`. Give `n` to get back an odd length."""
+        return call(torch.fft.irfft, self, n, dim, norm)
+
+    def rfft2(self, s: Ints | None = None, dim: Ints = (-2, -1), norm: str | None = None) -> Tensor:
+        """`rfft` over two axes."""
+        return call(torch.fft.rfft2, self, s, dim, norm)
+
+    def irfft2(self, s: Ints | None = None, dim: Ints = (-2, -1), norm: str | None = None) -> Tensor:
+        """The inverse of `rfft2`."""
+        return call(torch.fft.irfft2, self, s, dim, norm)
+
+    def rfftn(self, s: Ints | None = None, dim: Ints | None = None, norm: str | None = None) -> Tensor:
+        """`rfft` over the axes `dim`, or over all."""
+        return call(torch.fft.rfftn, self, s, dim, norm)
+
+    def irfftn(self, s: Ints | None = None, dim: Ints | None = None, norm: str | None = None) -> Tensor:
+        """The inverse of `rfftn`."""
+        return call(torch.fft.irfftn, self, s, dim, norm)
+
+    def hfft(self, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
+        """The real spectrum of a Hermitian-symmetric signal, given by its first half."""
+        return call(torch.fft.hfft, self, n, dim, norm)
+
+    def ihfft(self, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
+        """The inverse of `hfft`."""
+        return call(torch.fft.ihfft, self, n, dim, norm)
+
+    def hfft2(self, s: Ints | None = None, dim: Ints = (-2, -1), norm: str | None = None) -> Tensor:
+        """`hfft` over two axes."""
+        return call(torch.fft.hfft2, self, s, dim, norm)
+
+    def ihfft2(self, s: Ints | None = None, dim: Ints = (-2, -1), norm: str | None = None) -> Tensor:
+        """The inverse of `hfft2`."""
+        return call(torch.fft.ihfft2, self, s, dim, norm)
+
+    def hfftn(self, s: Ints | None = None, dim: Ints | None = None, norm: str | None = None) -> Tensor:
+        """`hfft` over the axes `dim`, or over all."""
+        return call(torch.fft.hfftn, self, s, dim, norm)
+
+    def ihfftn(self, s: Ints | None = None, dim: Ints | None = None, norm: str | None = None) -> Tensor:
+        """The inverse of `hfftn`."""
+        return call(torch.fft.ihfftn, self, s, dim, norm)
+
+    def fftshift(self, dim: Ints | None = None) -> Tensor:
+        """Move the zero frequency to the middle."""
+        return self._binary(torch.fft.fftshift, dim)
+
+    def ifftshift(self, dim: Ints | None = None) -> Tensor:
+        """The inverse of `fftshift`."""
+        return self._binary(torch.fft.ifftshift, dim)
+
+    def stft(
+        self,
+        n_fft: int,
+        hop_length: int | None = None,
+        win_length: int | None = None,
+        window: TensorLike | None = None,
+        center: bool = True,
+        pad_mode: str = "reflect",
+        normalized: bool = False,
+        onesided: bool | None = None,
+        return_complex: bool | None = None,
+        align_to_window: bool | None = None,
+    ) -> Tensor:
+        """The short-time Fourier transform: a spectrum for each window of `n_fft` samples."""
+        return call(
+            Raw.stft,
+            self,
+            n_fft,
+            hop_length,
+            win_length,
+            window,
+            center,
+            pad_mode,
+            normalized,
+            onesided,
+            return_complex,
+            align_to_window,
+        )
+
+    def istft(
+        self,
+        n_fft: int,
+        hop_length: int | None = None,
+        win_length: int | None = None,
+        window: TensorLike | None = None,
+        center: bool = True,
+        normalized: bool = False,
+        onesided: bool | None = None,
+        length: int | None = None,
+        return_complex: bool = False,
+    ) -> Tensor:
+        """The signal that a short-time Fourier transform came from."""
+        return call(
+            Raw.istft,
+            self,
+            n_fft,
+            hop_length,
+            win_length,
+            window,
+            center,
+            normalized,
+            onesided,
+            length,
+            return_complex,
+        )

@@ -1,0 +1,83 @@
+"""Behaving as a Python container, number and copyable value."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor as Raw
+
+from toro._callers import is_subscripting
+from toro._errors import ShapeError, blend
+from toro._explain import describe
+from toro._tensor.base import Base
+
+if TYPE_CHECKING:
+    from toro._tensor.tensor import Tensor
+
+
+class Protocols(Base):
+    """`len`, iteration, conversion to Python's numbers, printing, copying and pickling, all as in torch."""
+
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        shape = self.raw.shape
+        if not shape:
+            raise blend(ShapeError, TypeError)(f"len: {describe(self.raw)} is 0-d, so it has no length.")
+        # In `torch_tensor[self]`, torch takes any short sequence for a tuple of indices, and warns.
+        if not torch.compiler.is_compiling() and is_subscripting(sys._getframe().f_back):
+            raise TypeError("a Tensor is one index, not a sequence of them")
+        return shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self.raw.dim():
+            raise blend(ShapeError, TypeError)(f"iter: {describe(self.raw)} is 0-d, so it has no rows.")
+        rows: tuple[Tensor, ...] = self._unary(Raw.unbind)
+        return iter(rows)
+
+    def __reversed__(self) -> Tensor:
+        return self._unary(Raw.__reversed__)
+
+    def __contains__(self, element: Any) -> bool:
+        return self._binary(Raw.__contains__, element.raw if isinstance(element, Base) else element)
+
+    def __bool__(self) -> bool:
+        return self._unary(bool)
+
+    def __int__(self) -> int:
+        return self._unary(int)
+
+    def __float__(self) -> float:
+        return self._unary(float)
+
+    def __complex__(self) -> complex:
+        return self._unary(complex)
+
+    def __index__(self) -> int:
+        return self._unary(Raw.__index__)
+
+    def __repr__(self) -> str:
+        # The names are equally long, so the rows below the first stay in line.
+        return repr(self.raw).replace("tensor(", "Tensor(", 1)
+
+    def __format__(self, spec: str) -> str:
+        if self.raw.dim() == 0 and not self.raw.is_meta:
+            return format(self.raw.item(), spec)
+        if spec:
+            raise blend(ShapeError, TypeError)(
+                f"format: {describe(self.raw)}: only a 0-d tensor with a value takes a format such as {spec!r}."
+            )
+        return repr(self)
+
+    def __copy__(self) -> Tensor:
+        return self._unary(copy.copy)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self._unary(lambda raw: copy.deepcopy(raw, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.raw,)

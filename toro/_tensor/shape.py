@@ -1,0 +1,170 @@
+"""Changing the shape and the order of axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor as Raw
+
+from toro._tensor.aliases import Ints, TensorLike
+from toro._tensor.base import Base, call
+
+if TYPE_CHECKING:
+    from toro._tensor.tensor import Tensor
+
+
+class Reshaping(Base):
+    """Changing the shape and the order of axes."""
+
+    __slots__ = ()
+
+    def reshape(self, shape: Ints, *more: int) -> Tensor:
+        """The same elements in another shape: a view if possible, else a copy. One size may be -1."""
+        return self._binary(Raw.reshape, (shape, *more) if more else shape)
+
+    def reshape_as(self, other: TensorLike) -> Tensor:
+        """`reshape` to the shape of `other`."""
+        return self._binary(Raw.reshape_as, other)
+
+    def view(
+        self, size: Ints | torch.dtype | None = None, *more: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """The same memory in another shape, or read as another dtype. It never copies."""
+        if dtype is not None:
+            return self._binary(Raw.view, dtype) if size is None else call(Raw.view, self, size, dtype=dtype)
+        return self._binary(Raw.view, (size, *more) if more else size)
+
+    def view_as(self, other: TensorLike) -> Tensor:
+        """`view` in the shape of `other`."""
+        return self._binary(Raw.view_as, other)
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+        """Merge the axes from `start_dim` to `end_dim`, both included, into one."""
+        return self._ternary(Raw.flatten, start_dim, end_dim)
+
+    def flatten_all(self) -> Tensor:
+        """All elements as one vector."""
+        return self._unary(Raw.flatten)
+
+    def ravel(self) -> Tensor:
+        """All elements as one contiguous vector."""
+        return self._unary(Raw.ravel)
+
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> Tensor:
+        """Split the axis `dim` into axes of these sizes. One may be -1."""
+        return self._ternary(Raw.unflatten, dim, sizes)
+
+    def squeeze(self, dim: Ints | None = None, *more: int, axis: Ints | None = None) -> Tensor:
+        """Drop the axes of size 1: all of them, or those among `dim`."""
+        dim = dim if axis is None else axis
+        if dim is None:
+            return self._unary(Raw.squeeze)
+        return self._binary(Raw.squeeze, (dim, *more) if more else dim)
+
+    def squeeze_(self, dim: Ints | None = None, *more: int) -> Tensor:
+        """`squeeze`, in place."""
+        return self._update(Raw.squeeze_) if dim is None else self._update(Raw.squeeze_, dim, *more)
+
+    def unsqueeze(self, dim: int) -> Tensor:
+        """Insert an axis of size 1 at `dim`."""
+        return self._binary(Raw.unsqueeze, dim)
+
+    def unsqueeze_(self, dim: int) -> Tensor:
+        """`unsqueeze`, in place."""
+        return self._update(Raw.unsqueeze_, dim)
+
+    def atleast_1d(self) -> Tensor:
+        """A view with at least one axis."""
+        return self._unary(torch.atleast_1d)
+
+    def atleast_2d(self) -> Tensor:
+        """A view with at least two axes; a vector becomes a row."""
+        return self._unary(torch.atleast_2d)
+
+    def atleast_3d(self) -> Tensor:
+        """A view with at least three axes."""
+        return self._unary(torch.atleast_3d)
+
+    def transpose(self, dim0: int, dim1: int) -> Tensor:
+        """Swap two axes, as a view."""
+        return self._ternary(Raw.transpose, dim0, dim1)
+
+    def transpose_(self, dim0: int, dim1: int) -> Tensor:
+        """`transpose`, in place."""
+        return self._update(Raw.transpose_, dim0, dim1)
+
+    def swapdims(self, dim0: int, dim1: int) -> Tensor:
+        """Another name for `transpose`."""
+        return self._ternary(Raw.swapdims, dim0, dim1)
+
+    def swapdims_(self, dim0: int, dim1: int) -> Tensor:
+        """`swapdims`, in place."""
+        return self._update(Raw.swapdims_, dim0, dim1)
+
+    def swapaxes(self, axis0: int, axis1: int) -> Tensor:
+        """Another name for `transpose`."""
+        return self._ternary(Raw.swapaxes, axis0, axis1)
+
+    def swapaxes_(self, axis0: int, axis1: int) -> Tensor:
+        """`swapaxes`, in place."""
+        return self._update(Raw.swapaxes_, axis0, axis1)
+
+    def t(self) -> Tensor:
+        """The transpose of a matrix, as a view."""
+        return self._unary(Raw.t)
+
+    def t_(self) -> Tensor:
+        """`t`, in place."""
+        return self._update(Raw.t_)
+
+    def adjoint(self) -> Tensor:
+        """The conjugate transpose of the last two axes, as a view."""
+        return self._unary(Raw.adjoint)
+
+    @property
+    def T(self) -> Tensor:
+        """The transpose of a matrix, as a view."""
+        return self._binary(getattr, "T")
+
+    @property
+    def H(self) -> Tensor:
+        """The conjugate transpose of a matrix, as a view."""
+        return self._binary(getattr, "H")
+
+    @property
+    def mT(self) -> Tensor:
+        """The transpose of the last two axes, as a view."""
+        return self._binary(getattr, "mT")
+
+    @property
+    def mH(self) -> Tensor:
+        """The conjugate transpose of the last two axes, as a view."""
+        return self._binary(getattr, "mH")
+
+    def permute(self, dims: Ints, *more: int) -> Tensor:
+        """The axes in the order `dims`, as a view."""
+        return self._binary(Raw.permute, (dims, *more) if more else dims)
+
+    def movedim(self, source: Ints, destination: Ints) -> Tensor:
+        """Move axes from `source` to `destination`, keeping the order of the others."""
+        return self._ternary(Raw.movedim, source, destination)
+
+    def moveaxis(self, source: Ints, destination: Ints) -> Tensor:
+        """Another name for `movedim`."""
+        return self._ternary(Raw.moveaxis, source, destination)
+
+    def expand(self, size: Ints, *more: int, implicit: bool = False) -> Tensor:
+        """Repeat axes of size 1 without copying. A size of -1 leaves its axis as it is."""
+        if implicit:
+            return call(Raw.expand, self, size, *more, implicit=implicit)
+        return self._binary(Raw.expand, (size, *more) if more else size)
+
+    def expand_as(self, other: TensorLike) -> Tensor:
+        """`expand` to the shape of `other`."""
+        return self._binary(Raw.expand_as, other)
+
+    def broadcast_to(self, size: Ints, *more: int) -> Tensor:
+        """A view broadcast to the shape `size`."""
+        return self._binary(Raw.broadcast_to, (size, *more) if more else size)

@@ -1,0 +1,125 @@
+"""Sparse and nested tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor as Raw
+
+from toro._tensor.aliases import Ints, Number, TensorLike
+from toro._tensor.base import Base, call, given
+
+if TYPE_CHECKING:
+    from toro._tensor.tensor import Tensor
+
+
+class Sparse(Base):
+    """Sparse and nested tensors."""
+
+    __slots__ = ()
+
+    def to_sparse(
+        self,
+        sparse_dim: int | None = None,
+        *,
+        layout: torch.layout | None = None,
+        blocksize: Ints | None = None,
+        dense_dim: int | None = None,
+    ) -> Tensor:
+        """The same values in a sparse `layout`, by default as coordinates."""
+        options = given(sparse_dim=sparse_dim, layout=layout, blocksize=blocksize, dense_dim=dense_dim)
+        return call(Raw.to_sparse, self, **options)
+
+    def to_sparse_coo(self) -> Tensor:
+        """The same values, stored with their coordinates."""
+        return self._unary(Raw.to_sparse_coo)
+
+    def to_sparse_csr(self, dense_dim: int | None = None) -> Tensor:
+        """The same values, stored by compressed rows."""
+        return self._binary(Raw.to_sparse_csr, dense_dim)
+
+    def to_sparse_csc(self, dense_dim: int | None = None) -> Tensor:
+        """The same values, stored by compressed columns."""
+        return self._binary(Raw.to_sparse_csc, dense_dim)
+
+    def to_sparse_bsr(self, blocksize: Ints, dense_dim: int | None = None) -> Tensor:
+        """The same values, stored by compressed rows of blocks."""
+        return self._ternary(Raw.to_sparse_bsr, blocksize, dense_dim)
+
+    def to_sparse_bsc(self, blocksize: Ints, dense_dim: int | None = None) -> Tensor:
+        """The same values, stored by compressed columns of blocks."""
+        return self._ternary(Raw.to_sparse_bsc, blocksize, dense_dim)
+
+    def to_dense(self, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None) -> Tensor:
+        """The same values in the ordinary layout."""
+        return call(Raw.to_dense, self, dtype, masked_grad=masked_grad)
+
+    def to_padded_tensor(self, padding: float, output_size: Sequence[int] | None = None) -> Tensor:
+        """A nested tensor as an ordinary one, filled out with `padding`."""
+        return self._ternary(Raw.to_padded_tensor, padding, output_size)
+
+    def coalesce(self) -> Tensor:
+        """The same sparse values, sorted, with repeated coordinates summed."""
+        return self._unary(Raw.coalesce)
+
+    def is_coalesced(self) -> bool:
+        """Whether the coordinates are known to be sorted and distinct."""
+        return self._unary(Raw.is_coalesced)
+
+    def indices(self) -> Tensor:
+        """The coordinates of a coalesced sparse tensor, one column each."""
+        return self._unary(Raw.indices)
+
+    def values(self) -> Tensor:
+        """The stored values of a sparse tensor, as a view."""
+        return self._unary(Raw.values)
+
+    def crow_indices(self) -> Tensor:
+        """Where each compressed row starts among the stored values."""
+        return self._unary(Raw.crow_indices)
+
+    def col_indices(self) -> Tensor:
+        """The column of each stored value, where rows are compressed."""
+        return self._unary(Raw.col_indices)
+
+    def ccol_indices(self) -> Tensor:
+        """Where each compressed column starts among the stored values."""
+        return self._unary(Raw.ccol_indices)
+
+    def row_indices(self) -> Tensor:
+        """The row of each stored value, where columns are compressed."""
+        return self._unary(Raw.row_indices)
+
+    def sparse_dim(self) -> int:
+        """The number of axes that are stored sparsely."""
+        return self._unary(Raw.sparse_dim)
+
+    def dense_dim(self) -> int:
+        """The number of axes that are stored in full."""
+        return self._unary(Raw.dense_dim)
+
+    def sparse_mask(self, mask: TensorLike) -> Tensor:
+        """The values at the places that the sparse `mask` stores."""
+        return self._binary(Raw.sparse_mask, mask)
+
+    def smm(self, mat2: TensorLike) -> Tensor:
+        """The sparse product of this sparse matrix and a dense one."""
+        return self._binary(Raw.smm, mat2)
+
+    def sspaddmm(self, mat1: TensorLike, mat2: TensorLike, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+        """`addmm` where this, `mat1` and the result are sparse."""
+        return call(Raw.sspaddmm, self, mat1, mat2, beta=beta, alpha=alpha)
+
+    def sparse_resize_(self, size: Sequence[int], sparse_dim: int, dense_dim: int) -> Tensor:
+        """Grow a sparse tensor in place."""
+        return self._update(Raw.sparse_resize_, size, sparse_dim, dense_dim)
+
+    def sparse_resize_and_clear_(self, size: Sequence[int], sparse_dim: int, dense_dim: int) -> Tensor:
+        """Resize a sparse tensor in place, dropping its values."""
+        return self._update(Raw.sparse_resize_and_clear_, size, sparse_dim, dense_dim)
+
+    def resize_as_sparse_(self, the_template: TensorLike) -> Tensor:
+        """Resize a sparse tensor in place to match another."""
+        return self._update(Raw.resize_as_sparse_, the_template)

@@ -1,0 +1,203 @@
+"""Circular and hyperbolic functions, in radians."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor as Raw
+
+from toro._tensor.aliases import TensorLike
+from toro._tensor.base import Base
+
+if TYPE_CHECKING:
+    from toro._tensor.tensor import Tensor
+
+
+class Trigonometry(Base):
+    """Circular and hyperbolic functions, in radians."""
+
+    __slots__ = ()
+
+    def sin(self) -> Tensor:
+        """The sine."""
+        return self._unary(Raw.sin)
+
+    def sin_(self) -> Tensor:
+        """`sin`, in place."""
+        return self._update(Raw.sin_)
+
+    def cos(self) -> Tensor:
+        """The cosine."""
+        return self._unary(Raw.cos)
+
+    def cos_(self) -> Tensor:
+        """`cos`, in place."""
+        return self._update(Raw.cos_)
+
+    def tan(self) -> Tensor:
+        """The tangent."""
+        return self._unary(Raw.tan)
+
+    def tan_(self) -> Tensor:
+        """`tan`, in place."""
+        return self._update(Raw.tan_)
+
+    def asin(self) -> Tensor:
+        """The inverse sine."""
+        return self._unary(Raw.asin)
+
+    def asin_(self) -> Tensor:
+        """`asin`, in place."""
+        return self._update(Raw.asin_)
+
+    def acos(self) -> Tensor:
+        """The inverse cosine."""
+        return self._unary(Raw.acos)
+
+    def acos_(self) -> Tensor:
+        """`acos`, in place."""
+        return self._update(Raw.acos_)
+
+    def atan(self) -> Tensor:
+        """The inverse tangent."""
+        return self._unary(Raw.atan)
+
+    def atan_(self) -> Tensor:
+        """`atan`, in place."""
+        return self._update(Raw.atan_)
+
+    def atan2(self, other: TensorLike) -> Tensor:
+        """The angle of the point `(other, x)`, in the right quadrant."""
+        return self._binary(Raw.atan2, other)
+
+    def atan2_(self, other: TensorLike) -> Tensor:
+        """`atan2`, in place."""
+        return self._update(Raw.atan2_, other)
+
+    def sinh(self) -> Tensor:
+        """The hyperbolic sine."""
+        return self._unary(Raw.sinh)
+
+    def sinh_(self) -> Tensor:
+        """`sinh`, in place."""
+        return self._update(Raw.sinh_)
+
+    def cosh(self) -> Tensor:
+        """The hyperbolic cosine."""
+        return self._unary(Raw.cosh)
+
+    def cosh_(self) -> Tensor:
+        """`cosh`, in place."""
+        return self._update(Raw.cosh_)
+
+    def tanh(self) -> Tensor:
+        """The hyperbolic tangent."""
+        return self._unary(Raw.tanh)
+
+    def tanh_(self) -> Tensor:
+        """`tanh`, in place."""
+        return self._update(Raw.tanh_)
+
+    def asinh(self) -> Tensor:
+        """The inverse hyperbolic sine."""
+        return self._unary(Raw.asinh)
+
+    def asinh_(self) -> Tensor:
+        """`asinh`, in place."""
+        return self._update(Raw.asinh_)
+
+    def acosh(self) -> Tensor:
+        """The inverse hyperbolic cosine."""
+        return self._unary(Raw.acosh)
+
+    def acosh_(self) -> Tensor:
+        """`acosh`, in place."""
+        return self._update(Raw.acosh_)
+
+    def atanh(self) -> Tensor:
+        """The inverse hyperbolic tangent."""
+        return self._unary(Raw.atanh)
+
+    def atanh_(self) -> Tensor:
+        """`atanh`, in place."""
+        return self._update(Raw.atanh_)
+
+    def arcsin(self) -> Tensor:
+        """Another name for `asin`."""
+        return self._unary(Raw.arcsin)
+
+    def arcsin_(self) -> Tensor:
+        """`arcsin`, in place."""
+        return self._update(Raw.arcsin_)
+
+    def arccos(self) -> Tensor:
+        """Another name for `acos`."""
+        return self._unary(Raw.arccos)
+
+    def arccos_(self) -> Tensor:
+        """`arccos`, in place."""
+        return self._update(Raw.arccos_)
+
+    def arctan(self) -> Tensor:
+        """Another name for `atan`."""
+        return self._unary(Raw.arctan)
+
+    def arctan_(self) -> Tensor:
+        """`arctan`, in place."""
+        return self._update(Raw.arctan_)
+
+    def arctan2(self, other: TensorLike) -> Tensor:
+        """Another name for `atan2`."""
+        return self._binary(Raw.arctan2, other)
+
+    def arctan2_(self, other: TensorLike) -> Tensor:
+        """`arctan2`, in place."""
+        return self._update(Raw.arctan2_, other)
+
+    def arcsinh(self) -> Tensor:
+        """Another name for `asinh`."""
+        return self._unary(Raw.arcsinh)
+
+    def arcsinh_(self) -> Tensor:
+        """`arcsinh`, in place."""
+        return self._update(Raw.arcsinh_)
+
+    def arccosh(self) -> Tensor:
+        """Another name for `acosh`."""
+        return self._unary(Raw.arccosh)
+
+    def arccosh_(self) -> Tensor:
+        """`arccosh`, in place."""
+        return self._update(Raw.arccosh_)
+
+    def arctanh(self) -> Tensor:
+        """Another name for `atanh`."""
+        return self._unary(Raw.arctanh)
+
+    def arctanh_(self) -> Tensor:
+        """`arctanh`, in place."""
+        return self._update(Raw.arctanh_)
+
+    def sinc(self) -> Tensor:
+        """`sin(pi * x) / (pi * x)`, and 1 at 0."""
+        return self._unary(Raw.sinc)
+
+    def sinc_(self) -> Tensor:
+        """`sinc`, in place."""
+        return self._update(Raw.sinc_)
+
+    def deg2rad(self) -> Tensor:
+        """From degrees to radians."""
+        return self._unary(Raw.deg2rad)
+
+    def deg2rad_(self) -> Tensor:
+        """`deg2rad`, in place."""
+        return self._update(Raw.deg2rad_)
+
+    def rad2deg(self) -> Tensor:
+        """From radians to degrees."""
+        return self._unary(Raw.rad2deg)
+
+    def rad2deg_(self) -> Tensor:
+        """`rad2deg`, in place."""
+        return self._update(Raw.rad2deg_)

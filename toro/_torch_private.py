@@ -1,0 +1,75 @@
+"""Everything that toro knows of torch's and einops' private parts: names to import, and frames to spot."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, Final
+
+import torch
+from einops._backends import TorchBackend as EinopsTorchBackend
+from torch.utils import _pytree as pytree
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from toro._callers import callee
+
+__all__ = ["EinopsTorchBackend", "default_collate_fn_map", "pytree"]
+
+# From torch 2.14, `Function.apply` is written in C, and leaves no frame of its own.
+APPLY_IS_NATIVE: Final = inspect.isbuiltin(torch.autograd.Function.apply)
+
+# The places where torch asks `isinstance(x, torch.Tensor)` and, on a no, carries on wrongly.
+BLIND_SPOTS: Final = {
+    ("torch.autograd.function", "apply"): "Function.apply",
+    ("torch._functorch.autograd_function", "custom_function_call_grad"): "Function.apply",
+    ("torch.nn.utils.clip_grad", "clip_grad_norm_"): "clipping",
+    ("torch.nn.utils.clip_grad", "clip_grad_value_"): "clipping",
+    ("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"): "clipping",
+    ("torch.utils.hooks", "_apply_on_tensors"): "backward hooks",
+    ("torch.nn.modules.container", "__setitem__"): "parameter container",
+    ("torch.nn.parallel.scatter_gather", "scatter_map"): "DataParallel",
+    ("torch.nn.parallel.distributed", "_find_tensors"): "DistributedDataParallel",
+    ("torch.amp.grad_scaler", "scale"): "GradScaler",
+    ("torch.utils.checkpoint", "save_inputs"): "checkpoint saves",
+    ("torch.utils.checkpoint", "get_inputs"): "checkpoint restores",
+}
+_SPOT_MODULES: Final = frozenset(module for module, _ in BLIND_SPOTS)
+
+
+def blind_spot(frame: FrameType) -> tuple[str, FrameType] | None:
+    """The blind spot that `frame` is in, if any, and the frame that holds its variables."""
+    module = frame.f_globals.get("__name__")
+    if module in _SPOT_MODULES:
+        # Before Python 3.12, a comprehension has a frame of its own.
+        if frame.f_code.co_name == "<listcomp>" and frame.f_back is not None:
+            frame = frame.f_back
+        if spot := BLIND_SPOTS.get((module, frame.f_code.co_name)):
+            return spot, frame
+    if APPLY_IS_NATIVE and torch.is_grad_enabled() and _calls_native_apply(frame):
+        return "Function.apply", frame
+    return None
+
+
+def _calls_native_apply(frame: FrameType) -> bool:
+    function, name = callee(frame)
+    while isinstance(function, (functools.partial, staticmethod)):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    if function is None:
+        return name == "apply"
+    kind = type(function).__name__
+    return kind in ("builtin_function_or_method", "classmethod_descriptor") and function.__name__ == "apply"
+
+
+def apply_arguments(frame: FrameType) -> Sequence[Any] | None:
+    """The arguments of the `Function.apply` that `frame` is in, or `None` where they cannot be seen."""
+    if APPLY_IS_NATIVE or frame.f_code.co_name != "apply":
+        return None
+    # Up to torch 2.10, checkpointing holds its inputs in a Function that no gradient passes through.
+    return () if frame.f_locals["cls"].__name__ == "_NoopSaveInputs" else frame.f_locals["args"]
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A counter that every change in place advances."""
+    return 0 if tensor.is_inference() else tensor._version
