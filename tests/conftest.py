@@ -3,6 +3,9 @@ import functools
 import pytest
 import torch
 
+# The tests run on small tensors, and in several processes.
+torch.set_num_threads(1)
+
 DEVICES = [
     "cpu",
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),

@@ -67,7 +67,8 @@ def _blend(bases: tuple[type[Exception], ...]) -> type:
 
 def blend(kind: type[_Kind], *standard: type[Exception]) -> type[_Kind]:
     """The subclass of `kind` that is also each `standard` class: `blend(ShapeError, ValueError)`."""
-    return cast("type[_Kind]", _blend((kind, *standard)))
+    bases: Any = (kind, *standard)
+    return cast("type[_Kind]", _blend(bases))
 
 
 def _reduce_blended(cls: _Blended) -> tuple[Any, ...]:

@@ -217,7 +217,6 @@ class Likeness(Base):
         dtype: torch.dtype | None = None,
         device: DeviceLike | None = None,
         requires_grad: bool = False,
-        pin_memory: bool = False,
     ) -> Tensor:
         """A detached copy of `data`."""
         return call(
@@ -227,7 +226,6 @@ class Likeness(Base):
             dtype=dtype,
             device=as_device(device),
             requires_grad=requires_grad,
-            pin_memory=pin_memory,
         )
 
     def new(self, *size_or_data: Any, device: DeviceLike | None = None) -> Tensor:

@@ -85,6 +85,10 @@ class LinearAlgebra(Base):
         """The matrix exponential."""
         return self._unary(Raw.matrix_exp)
 
+    def matrix_sqrth(self) -> Tensor:
+        """The square root of a positive-definite matrix. Older releases of torch lack it."""
+        return self._unary(torch.linalg.matrix_sqrth)  # type: ignore[attr-defined]
+
     def matrix_power(self, n: int) -> Tensor:
         """The matrix multiplied by itself `n` times. A negative `n` uses the inverse."""
         return self._binary(Raw.matrix_power, n)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +15,9 @@ from toro._tensor.base import Base, call
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
 
-    Recipe = F.ScalingType | list[F.ScalingType]
-    Swizzle = F.SwizzleType | list[F.SwizzleType]
+
+Recipe: TypeAlias = F.ScalingType | list[F.ScalingType]
+Swizzle: TypeAlias = F.SwizzleType | list[F.SwizzleType]
 
 
 class Products(Base):
@@ -72,9 +73,9 @@ class Products(Base):
         """The cross product along `dim`, by default the last axis."""
         return call(torch.linalg.cross, self, other, dim=dim)
 
-    def tensordot(self, other: TensorLike, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
-        """Contract the last `dims` axes with the first of `other`, or two lists of axes."""
-        return self._ternary(torch.tensordot, other, dims)
+    def tensordot(self, b: TensorLike, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
+        """Contract the last `dims` axes with the first of `b`, or two lists of axes."""
+        return self._ternary(torch.tensordot, b, dims)
 
     def addmm(self, mat1: TensorLike, mat2: TensorLike, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
         """`beta * x + alpha * (mat1 @ mat2)`."""
@@ -198,6 +199,48 @@ class Products(Base):
             contraction_dim,
             use_fast_accum,
         )
+
+    def scaled_addmm(
+        self,
+        mat1: TensorLike,
+        mat2: TensorLike,
+        scale_a: TensorLike | list[TensorLike],
+        scale_recipe_a: Recipe,
+        scale_b: TensorLike | list[TensorLike],
+        scale_recipe_b: Recipe,
+        swizzle_a: Swizzle | None = None,
+        swizzle_b: Swizzle | None = None,
+        contraction_dim: Sequence[int] = (),
+        use_fast_accum: bool = False,
+        *,
+        beta: float = 1.0,
+        alpha: float = 1.0,
+    ) -> Tensor:
+        """`addmm` of low-precision matrices, each with its scales. Older releases of torch lack it."""
+        scales = (scale_a, scale_recipe_a, scale_b, scale_recipe_b, swizzle_a, swizzle_b)
+        fn = F.scaled_addmm  # type: ignore[attr-defined]
+        return call(fn, self, mat1, mat2, *scales, contraction_dim, use_fast_accum, beta=beta, alpha=alpha)
+
+    def scaled_addmm_(
+        self,
+        mat1: TensorLike,
+        mat2: TensorLike,
+        scale_a: TensorLike | list[TensorLike],
+        scale_recipe_a: Recipe,
+        scale_b: TensorLike | list[TensorLike],
+        scale_recipe_b: Recipe,
+        swizzle_a: Swizzle | None = None,
+        swizzle_b: Swizzle | None = None,
+        contraction_dim: Sequence[int] = (),
+        use_fast_accum: bool = False,
+        *,
+        beta: float = 1.0,
+        alpha: float = 1.0,
+    ) -> Tensor:
+        """`scaled_addmm`, in place."""
+        scales = (scale_a, scale_recipe_a, scale_b, scale_recipe_b, swizzle_a, swizzle_b)
+        fn = F.scaled_addmm_  # type: ignore[attr-defined]
+        return self._update(fn, mat1, mat2, *scales, contraction_dim, use_fast_accum, beta=beta, alpha=alpha)
 
     def cdist(
         self, x2: TensorLike, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary"

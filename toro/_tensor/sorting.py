@@ -103,16 +103,16 @@ class Sorting(Base):
 
     def searchsorted(
         self,
-        values: Operand,
+        input: Operand,
         *,
         out_int32: bool = False,
         right: bool = False,
         side: str | None = None,
         sorter: TensorLike | None = None,
     ) -> Tensor:
-        """Where each of `values` would go in this tensor, which is sorted along its last axis."""
+        """Where each value of `input` would go in this tensor, which is sorted along its last axis."""
         return call(
-            torch.searchsorted, self, values, out_int32=out_int32, right=right, side=side, sorter=sorter
+            torch.searchsorted, self, input, out_int32=out_int32, right=right, side=side, sorter=sorter
         )
 
     def bucketize(self, boundaries: TensorLike, *, out_int32: bool = False, right: bool = False) -> Tensor:

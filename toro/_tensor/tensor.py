@@ -45,6 +45,7 @@ from toro._tensor.registration import register
 from toro._tensor.rounding import Rounding
 from toro._tensor.sampling import Sampling
 from toro._tensor.shape import Reshaping
+from toro._tensor.shorthand import Shorthand
 from toro._tensor.sorting import Sorting
 from toro._tensor.sparse import Sparse
 from toro._tensor.special import Special
@@ -94,6 +95,7 @@ class Tensor(
     Reshaping,
     Rounding,
     Sampling,
+    Shorthand,
     Sorting,
     Sparse,
     Special,
