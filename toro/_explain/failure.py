@@ -30,11 +30,14 @@ COMMON = (
 )
 _OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
 _LIBRARIES = ("toro", "torch", "einops", "numpy")
-_NOT_REFLECTED = ("rshift", "reversed")
 
 
 def explain(
-    error: Exception, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
+    error: Exception,
+    fn: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    name: str | None = None,
 ) -> Exception:
     """The error to raise in place of `error`, which came from `fn(*args, **kwargs)`.
 
@@ -43,11 +46,8 @@ def explain(
     if is_foreign(error):
         return error
     arguments = [*args, *(kwargs or {}).values()]
-    name, reflected = _operation(fn)
-    tensors = tensors_in(arguments)
-    prefix = "".join(
-        f"{part}: " for part in (name, list_operands(tensors[:: -1 if reflected else 1])) if part
-    )
+    operands = list_operands(tensors_in(arguments))
+    prefix = f"{name or _operation(fn)}: {operands}{': ' if operands else ''}"
     missing = [a for a in arguments if isinstance(a, torch.device) and not _devices.is_present(a)]
     if missing:
         explained: Exception = _devices.absent(missing[0], prefix, type(error))
@@ -71,8 +71,8 @@ def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _operation(fn: Any) -> tuple[str, bool]:
-    """The name that the user called, and whether it is a reflected operator.
+def _operation(fn: Any) -> str:
+    """The name that the user called.
 
     It is read off the stack so that no method has to pass its name on every successful call.
     """
@@ -80,17 +80,14 @@ def _operation(fn: Any) -> tuple[str, bool]:
         name = frame.f_code.co_name
         if not _module(frame).startswith("toro.") or name == "__torch_function__":
             break
-        if frame.f_code.co_varnames[:1] != ("self",) and not _is_static(frame):
-            continue
-        if name == "__init__":
-            return "Tensor", False
-        if name.startswith("__"):
-            name = name.strip("_")
-            reflected = name.startswith("r") and name not in _NOT_REFLECTED
-            return (name[1:] if reflected else name), reflected
-        if not name.startswith("_"):
-            return name, False
-    return str(getattr(fn, "__name__", fn)).removeprefix("__").removesuffix("__"), False
+        is_method = frame.f_code.co_varnames[:1] == ("self",) or _is_static(frame)
+        if is_method and (name.endswith("__") or not name.startswith("_")):
+            return "Tensor" if name == "__init__" else _without_dunder(name)
+    return _without_dunder(str(getattr(fn, "__name__", fn)))
+
+
+def _without_dunder(name: str) -> str:
+    return name.removeprefix("__").removesuffix("__")
 
 
 def _is_static(frame: FrameType) -> bool:

@@ -41,6 +41,9 @@ def kind_of(error: Exception) -> type[ToroError]:
     # These quote whole signatures, in which any of the words above may stand.
     if isinstance(error, TypeError) and re.search(r"invalid combination|argument", message):
         return ToroError
+    # A singular or indefinite matrix has the right shape and the wrong values.
+    if type(error).__name__.endswith("LinAlgError"):
+        return ToroError
     for kind, pattern in _RULES:
         if re.search(pattern, message, re.IGNORECASE):
             return kind

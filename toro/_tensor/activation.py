@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Number, TensorLike
 from toro._tensor.base import Base, call
 
@@ -22,7 +23,7 @@ class Activation(Base):
 
     def relu(self) -> Tensor:
         """`max(x, 0)`."""
-        return self._unary(Raw.relu)
+        return self._unary(ops.relu)
 
     def relu_(self) -> Tensor:
         """`relu`, in place."""
@@ -38,11 +39,11 @@ class Activation(Base):
 
     def leaky_relu_(self, negative_slope: Number = 0.01) -> Tensor:
         """`leaky_relu`, in place."""
-        return self._update(F.leaky_relu_, negative_slope)
+        return self._update_with(F.leaky_relu_, negative_slope)
 
     def prelu(self, weight: TensorLike) -> Tensor:
         """`leaky_relu` with a learned slope for each channel."""
-        return self._binary(Raw.prelu, weight)
+        return self._binary(ops.prelu, weight)
 
     def rrelu(
         self, lower: float = 1.0 / 8, upper: float = 1.0 / 3, training: bool = False, inplace: bool = False
@@ -74,7 +75,7 @@ class Activation(Base):
 
     def celu_(self, alpha: Number = 1.0) -> Tensor:
         """`celu`, in place."""
-        return self._update(F.celu_, alpha)
+        return self._update_with(F.celu_, alpha)
 
     def selu(self, inplace: bool = False) -> Tensor:
         """`elu` with the constants that keep activations normalised."""
@@ -102,7 +103,7 @@ class Activation(Base):
 
     def sigmoid(self) -> Tensor:
         """`1 / (1 + exp(-x))`."""
-        return self._unary(Raw.sigmoid)
+        return self._unary(ops.sigmoid)
 
     def sigmoid_(self) -> Tensor:
         """`sigmoid`, in place."""
@@ -130,7 +131,7 @@ class Activation(Base):
 
     def hardshrink(self, lambd: Number = 0.5) -> Tensor:
         """Zero where `abs(x) <= lambd`, and `x` elsewhere."""
-        return self._binary(Raw.hardshrink, lambd)
+        return self._binary(ops.hardshrink, lambd)
 
     def softshrink(self, lambd: Number = 0.5) -> Tensor:
         """`x` moved towards zero by `lambd`, stopping there."""
@@ -158,11 +159,11 @@ class Activation(Base):
 
     def softmax(self, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         """Exponentials scaled to sum to 1 along `dim`."""
-        return self._ternary(Raw.softmax, dim, dtype)
+        return self._ternary(ops.softmax, dim, dtype)
 
     def log_softmax(self, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         """`log(softmax(x))` along `dim`, without underflow."""
-        return self._ternary(Raw.log_softmax, dim, dtype)
+        return self._ternary(ops.log_softmax, dim, dtype)
 
     def softmin(self, dim: int | None = None, *, dtype: torch.dtype | None = None) -> Tensor:
         """`softmax(-x)` along `dim`."""

@@ -1,7 +1,8 @@
 """The slot, wrapping and unwrapping, and the helpers through which every method calls torch.
 
 Each helper calls, catches and wraps in one frame: a shared inner function would cost a tenth of a
-small operation. `_unary`, `_binary` and `_ternary` are `call` for a fixed number of arguments.
+small operation. `_query`, `_binary` and `_ternary` are `call` for a fixed number of arguments, as
+`_update_with` is for `_update`.
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ TorchFn = Callable[..., Any]
 
 _new = object.__new__
 _SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size})
-_PLAIN = _SCALARS | {Raw}
+_PLAIN = _SCALARS | {Raw, torch.nn.Parameter}
+_TUPLES = frozenset({tuple, *torch.return_types.all_return_types})
 
 
 class Base:
@@ -37,16 +39,22 @@ class Base:
     raw: torch.Tensor
     """The torch tensor that this wraps."""
 
-    def _unary(self, fn: TorchFn) -> Result:  # type: ignore[type-var]
+    def _unary(self, fn: TorchFn) -> Tensor:
+        """`fn(raw)`, where that is sure to be one tensor."""
+        out = _new(Tensor)
+        try:
+            out.raw = fn(self.raw)
+        except Exception as error:
+            raise explain(error, fn, (self.raw,))
+        return out
+
+    def _query(self, fn: TorchFn) -> Result:  # type: ignore[type-var]
+        """`fn(raw)`, whatever that is."""
         try:
             result = fn(self.raw)
         except Exception as error:
             raise explain(error, fn, (self.raw,))
-        if type(result) is not Raw:
-            return wrap_result(result)
-        out: Any = _new(Tensor)
-        out.raw = result
-        return out  # type: ignore[no-any-return]
+        return wrap_result(result)
 
     def _binary(self, fn: TorchFn, other: Any) -> Result:  # type: ignore[type-var]
         """`fn(raw, other)`. A Tensor inside a list is left to `__torch_function__`, so prefer `call`."""
@@ -86,6 +94,15 @@ class Base:
             raise explain(error, fn, [self.raw, *plain], kwargs)
         return self  # type: ignore[return-value]
 
+    def _update_with(self, fn: TorchFn, other: Any) -> Tensor:
+        if type(other) is Tensor:
+            other = other.raw
+        try:
+            fn(self.raw, other)
+        except Exception as error:
+            raise explain(error, fn, (self.raw, unwrap(other)))
+        return self  # type: ignore[return-value]
+
 
 def _unwrap_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Unwrap `args` into a list, and `kwargs` in place."""
@@ -93,9 +110,10 @@ def _unwrap_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any
     for arg in args:
         kind = type(arg)
         plain.append(arg.raw if kind is Tensor else arg if kind in _PLAIN else unwrap(arg))
-    for name in kwargs:
-        if type(kwargs[name]) not in _PLAIN:
-            kwargs[name] = unwrap(kwargs[name])
+    if kwargs:
+        for name, arg in kwargs.items():
+            if type(arg) not in _PLAIN:
+                kwargs[name] = unwrap(arg)
     return plain
 
 
@@ -113,7 +131,7 @@ def call(fn: TorchFn, /, *args: Any, **kwargs: Any) -> Result:  # type: ignore[t
     return out  # type: ignore[no-any-return]
 
 
-def combine(fn: TorchFn, tensors: Iterable[Any], *args: Any) -> Tensor:
+def combine(fn: TorchFn, tensors: Iterable[Any], dim: int | None = None) -> Tensor:
     """`call` for a function of a list of tensors."""
     plain: Any = []
     if type(tensors) is list or isinstance(tensors, (tuple, Iterator, ValuesView, deque, list)):
@@ -122,9 +140,9 @@ def combine(fn: TorchFn, tensors: Iterable[Any], *args: Any) -> Tensor:
     else:
         plain = unwrap(tensors)  # for torch to refuse: one tensor must not pass as a list of its rows
     try:
-        result = fn(plain, *args)
+        result = fn(plain) if dim is None else fn(plain, dim)
     except Exception as error:
-        raise explain(error, fn, (plain, *args))
+        raise explain(error, fn, (plain,))
     if type(result) is not Raw:
         return wrap_result(result)
     out = _new(Tensor)
@@ -144,9 +162,17 @@ def wrap_result(result: Any) -> Result:  # type: ignore[type-var]
     kind = type(result)
     if kind in _SCALARS:
         return result  # type: ignore[no-any-return]
-    if kind is tuple or kind.__module__ == "torch.return_types":
-        return kind([wrap_one(item) if type(item) is Raw else wrap(item) for item in result])  # type: ignore[no-any-return]
-    return replace(result, Raw, wrap_one)  # type: ignore[no-any-return]
+    if kind not in _TUPLES:
+        return replace(result, Raw, wrap_one)  # type: ignore[no-any-return]
+    items = []
+    for item in result:
+        if type(item) is Raw:
+            out = _new(Tensor)
+            out.raw = item
+            items.append(out)
+        else:
+            items.append(wrap(item))
+    return kind(tuple(items))  # type: ignore[no-any-return]
 
 
 def _raw_of(tensor: Base) -> torch.Tensor:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Ints, TensorLike
 from toro._tensor.base import Base, call, given
 
@@ -34,14 +34,14 @@ class Calculus(Base):
         edge_order: int = 1,
     ) -> tuple[Tensor, ...]:
         """Slopes along each axis in `dim`, by central differences. For autograd's gradient, see `grad`."""
-        return call(torch.gradient, self, edge_order=edge_order, **given(spacing=spacing, dim=dim))
+        return call(ops.gradient, self, edge_order=edge_order, **given(spacing=spacing, dim=dim))
 
     def trapezoid(self, x: TensorLike | None = None, *, dx: float | None = None, dim: int = -1) -> Tensor:
         """The integral along `dim` by the trapezoid rule, over the points `x` or with the step `dx`."""
-        return call(torch.trapezoid, self, dim=dim, **given(x=x, dx=dx))
+        return call(ops.trapezoid, self, dim=dim, **given(x=x, dx=dx))
 
     def cumulative_trapezoid(
         self, x: TensorLike | None = None, *, dx: float | None = None, dim: int = -1
     ) -> Tensor:
         """The running `trapezoid` integral along `dim`, which comes out one shorter."""
-        return call(torch.cumulative_trapezoid, self, dim=dim, **given(x=x, dx=dx))
+        return call(ops.cumulative_trapezoid, self, dim=dim, **given(x=x, dx=dx))

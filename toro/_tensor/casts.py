@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, overload
 import torch
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import TensorLike
 from toro._tensor.base import Base, call
 
@@ -89,7 +90,7 @@ class Casts(Base):
 
     def complex(self, imag: TensorLike) -> Tensor:
         """The complex numbers with these real parts and the imaginary parts `imag`."""
-        return self._binary(torch.complex, imag)
+        return self._binary(ops.complex, imag)
 
     @overload
     def type(self, dtype: None = None, non_blocking: builtins.bool = False) -> str: ...

@@ -10,6 +10,7 @@ from torch import Tensor as Raw
 
 from toro._errors import ShapeError, blend
 from toro._explain import describe
+from toro._tensor import ops
 from toro._tensor.aliases import TensorLike
 from toro._tensor.base import Base, call, unwrap, wrap
 
@@ -51,7 +52,7 @@ class Chaining(Base):
         >>> Tensor([1.0, -2.0]).residual(Tensor.relu).tolist()
         [2.0, -2.0]
         """
-        return self._binary(Raw.add, self.pipe(block))
+        return self._binary(ops.add, self.pipe(block))
 
     @overload
     def through(self, f: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any) -> Tensor: ...
@@ -70,7 +71,7 @@ class Chaining(Base):
 
     def cat_with(self, *others: TensorLike, dim: int = 0) -> Tensor:
         """This tensor, followed by `others` along `dim`."""
-        return call(torch.cat, [self, *others], dim)
+        return call(ops.cat, [self, *others], dim)
 
     def split_into(self, n: int, f: Callable[..., _Out], dim: int = -1) -> _Out:
         """Call `f` with the `n` equal parts along `dim`, which are views.
@@ -83,7 +84,7 @@ class Chaining(Base):
             raise blend(ShapeError, RuntimeError)(
                 f"split_into: {describe(self.raw)}: axis {dim} has size {size}, which is not {n} equal parts."
             )
-        parts: tuple[Tensor, ...] = self._ternary(Raw.split_with_sizes, [size // n] * n, dim)
+        parts: tuple[Tensor, ...] = self._ternary(ops.split_with_sizes, [size // n] * n, dim)
         return f(*parts)
 
     def rearrange(self, pattern: str, /, **sizes: int) -> Tensor:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Operand, TensorLike
 from toro._tensor.base import Base, call, combine
 from toro._tensor.descriptors import on_the_class
@@ -23,8 +24,8 @@ else:
 def where(condition: TensorLike, input: Operand, other: Operand) -> Tensor:
     """`input` where `condition` is true, and `other` elsewhere."""
     if isinstance(condition, Base):
-        return condition._ternary(torch.where, input, other)
-    return call(torch.where, condition, input, other)
+        return condition._ternary(ops.where, input, other)
+    return call(ops.where, condition, input, other)
 
 
 class Combining(Base):
@@ -40,32 +41,32 @@ class Combining(Base):
     @static_only
     def cat(tensors: Iterable[TensorLike], dim: int = 0) -> Tensor:
         """Join tensors along an existing axis. In a chain, use `cat_with`."""
-        return combine(torch.cat, tensors, dim)
+        return combine(ops.cat, tensors, dim)
 
     @static_only
     def stack(tensors: Iterable[TensorLike], dim: int = 0) -> Tensor:
         """Join tensors of one shape along a new axis."""
-        return combine(torch.stack, tensors, dim)
+        return combine(ops.stack, tensors, dim)
 
     @static_only
     def hstack(tensors: Iterable[TensorLike]) -> Tensor:
         """Join tensors along the second axis, or vectors end to end."""
-        return combine(torch.hstack, tensors)
+        return combine(ops.hstack, tensors)
 
     @static_only
     def vstack(tensors: Iterable[TensorLike]) -> Tensor:
         """Join tensors along the first axis, with vectors as rows."""
-        return combine(torch.vstack, tensors)
+        return combine(ops.vstack, tensors)
 
     @static_only
     def dstack(tensors: Iterable[TensorLike]) -> Tensor:
         """Join tensors along the third axis."""
-        return combine(torch.dstack, tensors)
+        return combine(ops.dstack, tensors)
 
     @static_only
     def column_stack(tensors: Iterable[TensorLike]) -> Tensor:
         """Join tensors along the second axis, with vectors as columns."""
-        return combine(torch.column_stack, tensors)
+        return combine(ops.column_stack, tensors)
 
     @static_only
     def multi_dot(tensors: Iterable[TensorLike]) -> Tensor:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Operand, TensorLike
 from toro._tensor.base import Base, call
 
@@ -21,95 +21,95 @@ class Comparison(Base):
 
     def eq(self, other: Operand) -> Tensor:
         """`x == other`, as a Bool tensor."""
-        return self._binary(Raw.eq, other)
+        return self._binary(ops.eq, other)
 
     def eq_(self, other: Operand) -> Tensor:
         """`eq`, in place."""
-        return self._update(Raw.eq_, other)
+        return self._update_with(Raw.eq_, other)
 
     def ne(self, other: Operand) -> Tensor:
         """`x != other`, as a Bool tensor."""
-        return self._binary(Raw.ne, other)
+        return self._binary(ops.ne, other)
 
     def ne_(self, other: Operand) -> Tensor:
         """`ne`, in place."""
-        return self._update(Raw.ne_, other)
+        return self._update_with(Raw.ne_, other)
 
     def gt(self, other: Operand) -> Tensor:
         """`x > other`, as a Bool tensor."""
-        return self._binary(Raw.gt, other)
+        return self._binary(ops.gt, other)
 
     def gt_(self, other: Operand) -> Tensor:
         """`gt`, in place."""
-        return self._update(Raw.gt_, other)
+        return self._update_with(Raw.gt_, other)
 
     def lt(self, other: Operand) -> Tensor:
         """`x < other`, as a Bool tensor."""
-        return self._binary(Raw.lt, other)
+        return self._binary(ops.lt, other)
 
     def lt_(self, other: Operand) -> Tensor:
         """`lt`, in place."""
-        return self._update(Raw.lt_, other)
+        return self._update_with(Raw.lt_, other)
 
     def ge(self, other: Operand) -> Tensor:
         """`x >= other`, as a Bool tensor."""
-        return self._binary(Raw.ge, other)
+        return self._binary(ops.ge, other)
 
     def ge_(self, other: Operand) -> Tensor:
         """`ge`, in place."""
-        return self._update(Raw.ge_, other)
+        return self._update_with(Raw.ge_, other)
 
     def le(self, other: Operand) -> Tensor:
         """`x <= other`, as a Bool tensor."""
-        return self._binary(Raw.le, other)
+        return self._binary(ops.le, other)
 
     def le_(self, other: Operand) -> Tensor:
         """`le`, in place."""
-        return self._update(Raw.le_, other)
+        return self._update_with(Raw.le_, other)
 
     def not_equal(self, other: Operand) -> Tensor:
         """Another name for `ne`."""
-        return self._binary(Raw.not_equal, other)
+        return self._binary(ops.not_equal, other)
 
     def not_equal_(self, other: Operand) -> Tensor:
         """`not_equal`, in place."""
-        return self._update(Raw.not_equal_, other)
+        return self._update_with(Raw.not_equal_, other)
 
     def greater(self, other: Operand) -> Tensor:
         """Another name for `gt`."""
-        return self._binary(Raw.greater, other)
+        return self._binary(ops.greater, other)
 
     def greater_(self, other: Operand) -> Tensor:
         """`greater`, in place."""
-        return self._update(Raw.greater_, other)
+        return self._update_with(Raw.greater_, other)
 
     def less(self, other: Operand) -> Tensor:
         """Another name for `lt`."""
-        return self._binary(Raw.less, other)
+        return self._binary(ops.less, other)
 
     def less_(self, other: Operand) -> Tensor:
         """`less`, in place."""
-        return self._update(Raw.less_, other)
+        return self._update_with(Raw.less_, other)
 
     def greater_equal(self, other: Operand) -> Tensor:
         """Another name for `ge`."""
-        return self._binary(Raw.greater_equal, other)
+        return self._binary(ops.greater_equal, other)
 
     def greater_equal_(self, other: Operand) -> Tensor:
         """`greater_equal`, in place."""
-        return self._update(Raw.greater_equal_, other)
+        return self._update_with(Raw.greater_equal_, other)
 
     def less_equal(self, other: Operand) -> Tensor:
         """Another name for `le`."""
-        return self._binary(Raw.less_equal, other)
+        return self._binary(ops.less_equal, other)
 
     def less_equal_(self, other: Operand) -> Tensor:
         """`less_equal`, in place."""
-        return self._update(Raw.less_equal_, other)
+        return self._update_with(Raw.less_equal_, other)
 
     def equal(self, other: TensorLike) -> bool:
         """Whether both tensors have the same shape and values."""
-        return self._binary(Raw.equal, other)
+        return self._binary(ops.equal, other)
 
     def allclose(
         self, other: TensorLike, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False
@@ -125,48 +125,48 @@ class Comparison(Base):
 
     def maximum(self, other: TensorLike) -> Tensor:
         """The larger of each pair of elements. NaN wins."""
-        return self._binary(Raw.maximum, other)
+        return self._binary(ops.maximum, other)
 
     def minimum(self, other: TensorLike) -> Tensor:
         """The smaller of each pair of elements. NaN wins."""
-        return self._binary(Raw.minimum, other)
+        return self._binary(ops.minimum, other)
 
     def fmax(self, other: TensorLike) -> Tensor:
         """The larger of each pair of elements. NaN loses."""
-        return self._binary(Raw.fmax, other)
+        return self._binary(ops.fmax, other)
 
     def fmin(self, other: TensorLike) -> Tensor:
         """The smaller of each pair of elements. NaN loses."""
-        return self._binary(Raw.fmin, other)
+        return self._binary(ops.fmin, other)
 
     def isnan(self) -> Tensor:
         """Where the element is NaN."""
-        return self._unary(Raw.isnan)
+        return self._unary(ops.isnan)
 
     def isinf(self) -> Tensor:
         """Where the element is infinite, of either sign."""
-        return self._unary(Raw.isinf)
+        return self._unary(ops.isinf)
 
     def isposinf(self) -> Tensor:
         """Where the element is plus infinity."""
-        return self._unary(Raw.isposinf)
+        return self._unary(ops.isposinf)
 
     def isneginf(self) -> Tensor:
         """Where the element is minus infinity."""
-        return self._unary(Raw.isneginf)
+        return self._unary(ops.isneginf)
 
     def isfinite(self) -> Tensor:
         """Where the element is neither NaN nor infinite."""
-        return self._unary(Raw.isfinite)
+        return self._unary(ops.isfinite)
 
     def isreal(self) -> Tensor:
         """Where the imaginary part is zero."""
-        return self._unary(Raw.isreal)
+        return self._unary(ops.isreal)
 
     def signbit(self) -> Tensor:
         """Where the sign bit is set, as it is for `-0.0` too."""
-        return self._unary(Raw.signbit)
+        return self._unary(ops.signbit)
 
     def isin(self, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
         """Where the element is one of `test_elements`."""
-        return call(torch.isin, self, test_elements, assume_unique=assume_unique, invert=invert)
+        return call(ops.isin, self, test_elements, assume_unique=assume_unique, invert=invert)

@@ -108,7 +108,7 @@ class Conversion(Base):
         Floats that numpy lacks, such as bfloat16, widen exactly to float32. The array shares the
         tensor's memory where no conversion is needed.
         """
-        return self._unary(_to_numpy)
+        return self._query(_to_numpy)
 
 
 def _to_numpy(raw: torch.Tensor) -> npt.NDArray[Any]:

@@ -9,6 +9,7 @@ import torch
 
 from toro._devices import DeviceLike, as_device
 from toro._errors import DTypeError, ToroError, blend
+from toro._tensor import ops
 from toro._tensor.aliases import Ints, Number
 from toro._tensor.base import Base, call, given, wrap_one
 from toro._tensor.data import to_raw
@@ -77,7 +78,7 @@ class Creation(Base):
         (Tensor([0, 0]), Tensor([[0., 0.]]))
         """
         sizes, options = _split("zeros", shape, dtype, device)
-        return call(torch.zeros, _shape(sizes), **options)
+        return call(ops.zeros, _shape(sizes), **options)
 
     @staticmethod
     def ones(
@@ -85,7 +86,7 @@ class Creation(Base):
     ) -> Tensor:
         """Ones."""
         sizes, options = _split("ones", shape, dtype, device)
-        return call(torch.ones, _shape(sizes), **options)
+        return call(ops.ones, _shape(sizes), **options)
 
     @staticmethod
     def empty(
@@ -93,7 +94,7 @@ class Creation(Base):
     ) -> Tensor:
         """Uninitialised memory."""
         sizes, options = _split("empty", shape, dtype, device)
-        return call(torch.empty, _shape(sizes), **options)
+        return call(ops.empty, _shape(sizes), **options)
 
     @staticmethod
     def full(
@@ -108,7 +109,7 @@ class Creation(Base):
             if len(sizes) < 2:
                 raise blend(ToroError, TypeError)("full: give a shape and a value, as in full([2, 3], 0.5).")
             sizes, fill_value = sizes[:-1], sizes[-1]
-        return call(torch.full, _shape(sizes), fill_value, **options)
+        return call(ops.full, _shape(sizes), fill_value, **options)
 
     @staticmethod
     def rand(
@@ -119,7 +120,7 @@ class Creation(Base):
     ) -> Tensor:
         """Uniform values from `[0, 1)`."""
         sizes, options = _split("rand", shape, dtype, device, generator)
-        return call(torch.rand, _shape(sizes), **options)
+        return call(ops.rand, _shape(sizes), **options)
 
     @staticmethod
     def randn(
@@ -130,7 +131,7 @@ class Creation(Base):
     ) -> Tensor:
         """Standard normal values."""
         sizes, options = _split("randn", shape, dtype, device, generator)
-        return call(torch.randn, _shape(sizes), **options)
+        return call(ops.randn, _shape(sizes), **options)
 
     @staticmethod
     def randint(
@@ -144,8 +145,8 @@ class Creation(Base):
         """Whole numbers from `[low, high)`: `randint(0, 5, [10, 3])`, or as in torch `randint(5, [10, 3])`."""
         sizes, options = _split("randint", shape, dtype, device, generator)
         if isinstance(high, (list, tuple)):
-            return call(torch.randint, low, high, *sizes, **options)
-        return call(torch.randint, low, high, _shape(sizes), **options)
+            return call(ops.randint, low, high, *sizes, **options)
+        return call(ops.randint, low, high, _shape(sizes), **options)
 
     @staticmethod
     def randperm(
@@ -156,7 +157,7 @@ class Creation(Base):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """The numbers from 0 to `n - 1`, shuffled."""
-        return call(torch.randperm, n, **_only_placement("randperm", placement, dtype, device, generator))
+        return call(ops.randperm, n, **_only_placement("randperm", placement, dtype, device, generator))
 
     @staticmethod
     def arange(
@@ -169,7 +170,7 @@ class Creation(Base):
         numbers, options = _split("arange", bounds, dtype, device)
         if step is not None:
             numbers = (0, *numbers, step) if len(numbers) == 1 else (*numbers, step)
-        return call(torch.arange, *numbers, **options)
+        return call(ops.arange, *numbers, **options)
 
     @staticmethod
     def linspace(
@@ -181,9 +182,7 @@ class Creation(Base):
         device: DeviceLike | None = None,
     ) -> Tensor:
         """`steps` evenly spaced values from `start` to `end`, both included."""
-        return call(
-            torch.linspace, start, end, steps, **_only_placement("linspace", placement, dtype, device)
-        )
+        return call(ops.linspace, start, end, steps, **_only_placement("linspace", placement, dtype, device))
 
     @staticmethod
     def logspace(
@@ -197,7 +196,7 @@ class Creation(Base):
     ) -> Tensor:
         """`base ** linspace(start, end, steps)`. The base, by default 10, may follow `steps`."""
         numbers, options = _split("logspace", placement, dtype, device)
-        return call(torch.logspace, start, end, steps, *numbers, **given(base=base), **options)
+        return call(ops.logspace, start, end, steps, *numbers, **given(base=base), **options)
 
     @staticmethod
     def eye(
@@ -205,7 +204,7 @@ class Creation(Base):
     ) -> Tensor:
         """Ones on the diagonal and zeros elsewhere. One size makes a square."""
         sizes, options = _split("eye", shape, dtype, device)
-        return call(torch.eye, *_shape(sizes), **options)
+        return call(ops.eye, *_shape(sizes), **options)
 
     @staticmethod
     def causal_mask(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor as Raw
 
-from toro._tensor import results
+from toro._tensor import ops, results
 from toro._tensor.aliases import TensorLike
 from toro._tensor.base import Base, call
 
@@ -38,7 +38,7 @@ class Decomposition(Base):
 
     def geqrf(self) -> results.Reflectors:
         """The QR factorisation in LAPACK's compact form, as Householder reflectors."""
-        return self._unary(Raw.geqrf)
+        return self._query(Raw.geqrf)
 
     def householder_product(self, tau: TensorLike) -> Tensor:
         """The `Q` that the reflectors from `geqrf` stand for."""
@@ -46,7 +46,7 @@ class Decomposition(Base):
 
     def orgqr(self, input2: TensorLike) -> Tensor:
         """Another name for `householder_product`."""
-        return self._binary(Raw.orgqr, input2)
+        return self._binary(ops.orgqr, input2)
 
     def ormqr(
         self, input2: TensorLike, input3: TensorLike, left: bool = True, transpose: bool = False
@@ -56,7 +56,7 @@ class Decomposition(Base):
 
     def svd(self, some: bool = True, compute_uv: bool = True) -> results.SVD:
         """`(U, S, V)`, such that this is `U @ diag(S) @ V.mH`. `linalg_svd` gives `V.mH` instead."""
-        return self._ternary(Raw.svd, some, compute_uv)
+        return self._ternary(ops.svd, some, compute_uv)
 
     def linalg_svd(self, full_matrices: bool = True, *, driver: str | None = None) -> results.LinalgSVD:
         """`(U, S, Vh)`, such that this is `U @ diag(S) @ Vh`."""
@@ -80,7 +80,7 @@ class Decomposition(Base):
 
     def eig(self) -> results.Eigen:
         """The complex eigenvalues and eigenvectors of a square matrix."""
-        return self._unary(torch.linalg.eig)
+        return self._query(torch.linalg.eig)
 
     def eigvals(self) -> Tensor:
         """The complex eigenvalues of a square matrix."""
@@ -114,7 +114,7 @@ class Decomposition(Base):
         self, LU_pivots: TensorLike, unpack_data: bool = True, unpack_pivots: bool = True
     ) -> results.PLU:
         """The matrices `(P, L, U)` from the packed result of `lu_factor`."""
-        return call(torch.lu_unpack, self, LU_pivots, unpack_data, unpack_pivots)
+        return call(ops.lu_unpack, self, LU_pivots, unpack_data, unpack_pivots)
 
     def ldl_factor(self, *, hermitian: bool = False) -> results.LDLFactor:
         """The packed LDL factors of a symmetric matrix and their pivots, for `ldl_solve`."""

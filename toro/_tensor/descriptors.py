@@ -22,16 +22,12 @@ class StaticOnly(staticmethod):  # type: ignore[type-arg]
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None or isinstance(instance, type):
             return self.__func__
-        name = self.__func__.__name__
+        return functools.update_wrapper(functools.partial(_refuse, self.__func__.__name__), self.__func__)
 
-        @functools.wraps(self.__func__)
-        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-            form = _RIGHT_FORMS.get(name, f"Tensor.{name}([x, y])")
-            raise blend(ToroError, TypeError)(
-                f"{name} is static, so x.{name}(...) would leave x out. Write {form}."
-            )
 
-        return refuse
+def _refuse(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    form = _RIGHT_FORMS.get(name, f"Tensor.{name}([x, y])")
+    raise blend(ToroError, TypeError)(f"{name} is static, so x.{name}(...) would leave x out. Write {form}.")
 
 
 _RIGHT_FORMS = {

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor as Raw
 
-from toro._tensor import results
+from toro._tensor import ops, results
 from toro._tensor.aliases import Operand, TensorLike
 from toro._tensor.base import Base
 
@@ -22,7 +22,7 @@ class Exponential(Base):
 
     def exp(self) -> Tensor:
         """`e ** x`."""
-        return self._unary(Raw.exp)
+        return self._unary(ops.exp)
 
     def exp_(self) -> Tensor:
         """`exp`, in place."""
@@ -30,7 +30,7 @@ class Exponential(Base):
 
     def exp2(self) -> Tensor:
         """`2 ** x`."""
-        return self._unary(Raw.exp2)
+        return self._unary(ops.exp2)
 
     def exp2_(self) -> Tensor:
         """`exp2`, in place."""
@@ -38,7 +38,7 @@ class Exponential(Base):
 
     def expm1(self) -> Tensor:
         """`exp(x) - 1`, accurate for small `x`."""
-        return self._unary(Raw.expm1)
+        return self._unary(ops.expm1)
 
     def expm1_(self) -> Tensor:
         """`expm1`, in place."""
@@ -46,7 +46,7 @@ class Exponential(Base):
 
     def log(self) -> Tensor:
         """The natural logarithm."""
-        return self._unary(Raw.log)
+        return self._unary(ops.log)
 
     def log_(self) -> Tensor:
         """`log`, in place."""
@@ -54,7 +54,7 @@ class Exponential(Base):
 
     def log2(self) -> Tensor:
         """The logarithm to base 2."""
-        return self._unary(Raw.log2)
+        return self._unary(ops.log2)
 
     def log2_(self) -> Tensor:
         """`log2`, in place."""
@@ -62,7 +62,7 @@ class Exponential(Base):
 
     def log10(self) -> Tensor:
         """The logarithm to base 10."""
-        return self._unary(Raw.log10)
+        return self._unary(ops.log10)
 
     def log10_(self) -> Tensor:
         """`log10`, in place."""
@@ -70,7 +70,7 @@ class Exponential(Base):
 
     def log1p(self) -> Tensor:
         """`log(1 + x)`, accurate for small `x`."""
-        return self._unary(Raw.log1p)
+        return self._unary(ops.log1p)
 
     def log1p_(self) -> Tensor:
         """`log1p`, in place."""
@@ -78,27 +78,27 @@ class Exponential(Base):
 
     def logit(self, eps: float | None = None) -> Tensor:
         """`log(x / (1 - x))`, the inverse of `sigmoid`. `eps` first clamps `x` to `[eps, 1 - eps]`."""
-        return self._binary(Raw.logit, eps)
+        return self._binary(ops.logit, eps)
 
     def logit_(self, eps: float | None = None) -> Tensor:
         """`logit`, in place."""
-        return self._update(Raw.logit_, eps)
+        return self._update_with(Raw.logit_, eps)
 
     def logaddexp(self, other: TensorLike) -> Tensor:
         """`log(exp(x) + exp(other))`, without overflow."""
-        return self._binary(Raw.logaddexp, other)
+        return self._binary(ops.logaddexp, other)
 
     def logaddexp2(self, other: TensorLike) -> Tensor:
         """`log2(2**x + 2**other)`, without overflow."""
-        return self._binary(Raw.logaddexp2, other)
+        return self._binary(ops.logaddexp2, other)
 
     def xlogy(self, other: Operand) -> Tensor:
         """`x * log(other)`, and 0 where `x` is 0."""
-        return self._binary(Raw.xlogy, other)
+        return self._binary(ops.xlogy, other)
 
     def xlogy_(self, other: Operand) -> Tensor:
         """`xlogy`, in place."""
-        return self._update(Raw.xlogy_, other)
+        return self._update_with(Raw.xlogy_, other)
 
     def xlog1py(self, other: Operand) -> Tensor:
         """`x * log1p(other)`, and 0 where `x` is 0."""
@@ -110,12 +110,12 @@ class Exponential(Base):
 
     def ldexp(self, other: TensorLike) -> Tensor:
         """`x * 2**other`."""
-        return self._binary(Raw.ldexp, other)
+        return self._binary(ops.ldexp, other)
 
     def ldexp_(self, other: TensorLike) -> Tensor:
         """`ldexp`, in place."""
-        return self._update(Raw.ldexp_, other)
+        return self._update_with(Raw.ldexp_, other)
 
     def frexp(self) -> results.Frexp:
         """The mantissa and the exponent, such that `x == mantissa * 2**exponent`."""
-        return self._unary(Raw.frexp)
+        return self._query(Raw.frexp)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from torch import Tensor as Raw
 
-from toro._tensor import results
+from toro._tensor import ops, results
 from toro._tensor.aliases import Ints, TensorLike
 from toro._tensor.base import Base, call
 
@@ -40,7 +40,7 @@ class Extremes(Base):
         keepdims: bool = False,
     ) -> Tensor | results.ValuesIndices:
         """The largest element; with `dim`, the `(values, indices)` along it; with a tensor, `maximum`."""
-        return self._extreme(Raw.max, dim if axis is None else axis, keepdim or keepdims, other)
+        return self._extreme(ops.max, dim if axis is None else axis, keepdim or keepdims, other)
 
     @overload
     def min(self) -> Tensor: ...
@@ -62,7 +62,7 @@ class Extremes(Base):
         keepdims: bool = False,
     ) -> Tensor | results.ValuesIndices:
         """The smallest element; with `dim`, the `(values, indices)` along it; with a tensor, `minimum`."""
-        return self._extreme(Raw.min, dim if axis is None else axis, keepdim or keepdims, other)
+        return self._extreme(ops.min, dim if axis is None else axis, keepdim or keepdims, other)
 
     @overload
     def median(self) -> Tensor: ...
@@ -81,7 +81,7 @@ class Extremes(Base):
         keepdims: bool = False,
     ) -> Tensor | results.ValuesIndices:
         """The middle element, or the lower of the middle two; with `dim`, `(values, indices)` along it."""
-        return self._extreme(Raw.median, dim if axis is None else axis, keepdim or keepdims, None)
+        return self._extreme(ops.median, dim if axis is None else axis, keepdim or keepdims, None)
 
     @overload
     def nanmedian(self) -> Tensor: ...
@@ -89,7 +89,7 @@ class Extremes(Base):
     def nanmedian(self, dim: int, keepdim: bool = False) -> results.ValuesIndices: ...
     def nanmedian(self, dim: int | None = None, keepdim: bool = False) -> Tensor | results.ValuesIndices:
         """`median` of the elements that are not NaN."""
-        return self._extreme(Raw.nanmedian, dim, keepdim, None)
+        return self._extreme(ops.nanmedian, dim, keepdim, None)
 
     def _extreme(
         self, fn: Callable[..., Any], dim: Any, keepdim: bool, other: TensorLike | None
@@ -105,13 +105,13 @@ class Extremes(Base):
         self, dim: Ints = (), keepdim: bool = False, *, axis: Ints | None = None, keepdims: bool = False
     ) -> Tensor:
         """The largest values along `dim`, without their indices."""
-        return self._ternary(Raw.amax, dim if axis is None else axis, keepdim or keepdims)
+        return self._ternary(ops.amax, dim if axis is None else axis, keepdim or keepdims)
 
     def amin(
         self, dim: Ints = (), keepdim: bool = False, *, axis: Ints | None = None, keepdims: bool = False
     ) -> Tensor:
         """The smallest values along `dim`, without their indices."""
-        return self._ternary(Raw.amin, dim if axis is None else axis, keepdim or keepdims)
+        return self._ternary(ops.amin, dim if axis is None else axis, keepdim or keepdims)
 
     def aminmax(self, *, dim: int | None = None, keepdim: bool = False) -> results.MinMax:
         """The smallest and the largest values, in one pass."""
@@ -126,7 +126,7 @@ class Extremes(Base):
         keepdims: bool = False,
     ) -> Tensor:
         """The index of the largest element along `dim`, or in the flattened tensor."""
-        return self._ternary(Raw.argmax, dim if axis is None else axis, keepdim or keepdims)
+        return self._ternary(ops.argmax, dim if axis is None else axis, keepdim or keepdims)
 
     def argmin(
         self,
@@ -137,15 +137,15 @@ class Extremes(Base):
         keepdims: bool = False,
     ) -> Tensor:
         """The index of the smallest element along `dim`, or in the flattened tensor."""
-        return self._ternary(Raw.argmin, dim if axis is None else axis, keepdim or keepdims)
+        return self._ternary(ops.argmin, dim if axis is None else axis, keepdim or keepdims)
 
     def cummax(self, dim: int) -> results.ValuesIndices:
         """The running maximum along `dim`, and where it was reached."""
-        return self._binary(Raw.cummax, dim)
+        return self._binary(ops.cummax, dim)
 
     def cummin(self, dim: int) -> results.ValuesIndices:
         """The running minimum along `dim`, and where it was reached."""
-        return self._binary(Raw.cummin, dim)
+        return self._binary(ops.cummin, dim)
 
     def kthvalue(self, k: int, dim: int = -1, keepdim: bool = False) -> results.ValuesIndices:
         """The `k`-th smallest element along `dim`, counting from 1."""
@@ -154,5 +154,5 @@ class Extremes(Base):
     def topk(self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> results.ValuesIndices:
         """The `k` largest elements along `dim`, or the smallest, with their indices."""
         if largest and sorted:
-            return self._ternary(Raw.topk, k, dim)
-        return call(Raw.topk, self, k, dim, largest, sorted)
+            return self._ternary(ops.topk, k, dim)
+        return call(ops.topk, self, k, dim, largest, sorted)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch.nn.functional as F
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Number, Operand, TensorLike
 from toro._tensor.base import Base, call, given
 
@@ -22,25 +23,25 @@ class Gathering(Base):
 
     def index_select(self, dim: int, index: TensorLike) -> Tensor:
         """The slices along `dim` that the vector `index` lists."""
-        return self._ternary(Raw.index_select, dim, index)
+        return self._ternary(ops.index_select, dim, index)
 
     def gather(self, dim: int, index: TensorLike, *, sparse_grad: bool = False) -> Tensor:
         """For each place in `index`, the element that it points at along `dim`."""
         if not sparse_grad:
-            return self._ternary(Raw.gather, dim, index)
-        return call(Raw.gather, self, dim, index, sparse_grad=sparse_grad)
+            return self._ternary(ops.gather, dim, index)
+        return call(ops.gather, self, dim, index, sparse_grad=sparse_grad)
 
     def take(self, index: TensorLike) -> Tensor:
         """The elements at `index` in the flattened tensor."""
-        return self._binary(Raw.take, index)
+        return self._binary(ops.take, index)
 
     def take_along_dim(self, indices: TensorLike, dim: int | None = None) -> Tensor:
         """`gather` with broadcasting, for indices from `argmax` or `argsort`."""
-        return self._ternary(Raw.take_along_dim, indices, dim)
+        return self._ternary(ops.take_along_dim, indices, dim)
 
     def masked_select(self, mask: TensorLike) -> Tensor:
         """The elements where `mask` is true, as a vector."""
-        return self._binary(Raw.masked_select, mask)
+        return self._binary(ops.masked_select, mask)
 
     def one_hot(self, num_classes: int = -1) -> Tensor:
         """Class numbers as rows of zeros with a single one. -1 infers the number of classes."""
@@ -48,7 +49,7 @@ class Gathering(Base):
 
     def masked_fill(self, mask: TensorLike, value: Operand) -> Tensor:
         """`value` where `mask` is true, and `x` elsewhere."""
-        return self._ternary(Raw.masked_fill, mask, value)
+        return self._ternary(ops.masked_fill, mask, value)
 
     def masked_fill_(self, mask: TensorLike, value: Operand) -> Tensor:
         """`masked_fill`, in place."""
@@ -56,7 +57,7 @@ class Gathering(Base):
 
     def masked_scatter(self, mask: TensorLike, source: TensorLike) -> Tensor:
         """The elements of `source`, in order, where `mask` is true."""
-        return self._ternary(Raw.masked_scatter, mask, source)
+        return self._ternary(ops.masked_scatter, mask, source)
 
     def masked_scatter_(self, mask: TensorLike, source: TensorLike) -> Tensor:
         """`masked_scatter`, in place."""
@@ -64,10 +65,14 @@ class Gathering(Base):
 
     def index_add(self, dim: int, index: TensorLike, source: TensorLike, *, alpha: Number = 1) -> Tensor:
         """Add the slices of `source` to those that `index` lists along `dim`."""
+        if alpha == 1:
+            return call(Raw.index_add, self, dim, index, source)
         return call(Raw.index_add, self, dim, index, source, alpha=alpha)
 
     def index_add_(self, dim: int, index: TensorLike, source: TensorLike, *, alpha: Number = 1) -> Tensor:
         """`index_add`, in place."""
+        if alpha == 1:
+            return self._update(Raw.index_add_, dim, index, source)
         return self._update(Raw.index_add_, dim, index, source, alpha=alpha)
 
     def index_copy(self, dim: int, index: TensorLike, source: TensorLike) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor as Raw
 
 from toro._errors import GradError, blend
 from toro._explain import describe
+from toro._tensor import ops
 from toro._tensor.aliases import TensorLike
 from toro._tensor.base import Base, for_torch, wrap_one
 
@@ -30,7 +31,7 @@ class Grad(Base):
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         """Start or stop tracking this very tensor."""
-        return self._update(Raw.requires_grad_, requires_grad)
+        return self._update_with(Raw.requires_grad_, requires_grad)
 
     @property
     def requires_grad(self) -> bool:
@@ -108,7 +109,7 @@ class Grad(Base):
 
     def detach(self) -> Tensor:
         """The same memory, cut off from the graph."""
-        return self._unary(Raw.detach)
+        return self._unary(ops.detach)
 
     def detach_(self) -> Tensor:
         """`detach`, in place."""

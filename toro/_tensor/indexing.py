@@ -26,6 +26,7 @@ Entry: TypeAlias = Union[
     Case, SupportsIndex, slice, EllipsisType, "Tensor", torch.Tensor, npt.NDArray[Any], Sequence[Any], None
 ]
 
+_new = object.__new__
 _BASIC = frozenset({int, type(None), EllipsisType})
 # torch reads a list shorter than this as a tuple if it holds anything but numbers.
 _LIST_AS_TUPLE_BELOW = 32
@@ -40,8 +41,10 @@ class Indexing(Base):
         """The part at `index`, as in torch. A negative step, which torch refuses, gives a copy."""
         kind = type(index)
         if kind is int or (kind is slice and index.step is None) or (kind is tuple and _is_basic(index)):  # type: ignore[union-attr,arg-type]
+            out = _new(Tensor)
             try:
-                return wrap_one(self.raw[index])  # type: ignore[index]
+                out.raw = self.raw[index]  # type: ignore[index]
+                return out
             except Exception:
                 pass  # it fails again below, where the fault is found and named
         return self._read(_entries(index))

@@ -69,7 +69,7 @@ class Interop(Base):
         return wrap_result(result)
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> npt.NDArray[Any]:
-        array: npt.NDArray[Any] = self._unary(_implicit_array)
+        array: npt.NDArray[Any] = self._query(_implicit_array)
         if copy is False and dtype is not None and array.dtype != dtype:
             raise ValueError(f"converting {array.dtype} to {np.dtype(dtype)} needs a copy")
         return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor as Raw
 
 from toro._devices import DeviceLike, as_device
+from toro._tensor import ops
 from toro._tensor.aliases import Ints, Number
 from toro._tensor.base import Base, call, given
 
@@ -27,19 +28,19 @@ class Likeness(Base):
         self: Base | torch.Tensor, dtype: torch.dtype | None = None, device: DeviceLike | None = None
     ) -> Tensor:
         """Zeros, with the same shape."""
-        return call(torch.zeros_like, self, dtype=dtype, device=as_device(device))
+        return call(ops.zeros_like, self, dtype=dtype, device=as_device(device))
 
     def ones_like(
         self: Base | torch.Tensor, dtype: torch.dtype | None = None, device: DeviceLike | None = None
     ) -> Tensor:
         """Ones, with the same shape."""
-        return call(torch.ones_like, self, dtype=dtype, device=as_device(device))
+        return call(ops.ones_like, self, dtype=dtype, device=as_device(device))
 
     def empty_like(
         self: Base | torch.Tensor, dtype: torch.dtype | None = None, device: DeviceLike | None = None
     ) -> Tensor:
         """Uninitialised memory, with the same shape."""
-        return call(torch.empty_like, self, dtype=dtype, device=as_device(device))
+        return call(ops.empty_like, self, dtype=dtype, device=as_device(device))
 
     def full_like(
         self: Base | torch.Tensor,
@@ -48,7 +49,7 @@ class Likeness(Base):
         device: DeviceLike | None = None,
     ) -> Tensor:
         """`fill_value` everywhere, with the same shape."""
-        return call(torch.full_like, self, fill_value, dtype=dtype, device=as_device(device))
+        return call(ops.full_like, self, fill_value, dtype=dtype, device=as_device(device))
 
     def rand_like(
         self: Base | torch.Tensor,
@@ -58,9 +59,7 @@ class Likeness(Base):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Uniform values from `[0, 1)`, with the same shape."""
-        return call(
-            torch.rand_like, self, dtype=dtype, device=as_device(device), **given(generator=generator)
-        )
+        return call(ops.rand_like, self, dtype=dtype, device=as_device(device), **given(generator=generator))
 
     def randn_like(
         self: Base | torch.Tensor,
@@ -70,9 +69,7 @@ class Likeness(Base):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Standard normal values, with the same shape."""
-        return call(
-            torch.randn_like, self, dtype=dtype, device=as_device(device), **given(generator=generator)
-        )
+        return call(ops.randn_like, self, dtype=dtype, device=as_device(device), **given(generator=generator))
 
     def randint_like(
         self: Base | torch.Tensor,
@@ -86,7 +83,7 @@ class Likeness(Base):
         """Whole numbers from `[low, high)`, with the same shape. A lone bound is `high`."""
         bounds = (low,) if high is None else (low, high)
         return call(
-            torch.randint_like,
+            ops.randint_like,
             self,
             *bounds,
             dtype=dtype,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor as Raw
 
-from toro._tensor import results
+from toro._tensor import ops, results
 from toro._tensor.aliases import Ints, TensorLike
 from toro._tensor.base import Base, call, given
 
@@ -23,23 +23,23 @@ class LinearAlgebra(Base):
 
     def trace(self) -> Tensor:
         """The sum of a matrix's diagonal."""
-        return self._unary(Raw.trace)
+        return self._unary(ops.trace)
 
     def det(self) -> Tensor:
         """The determinant of each matrix."""
-        return self._unary(Raw.det)
+        return self._unary(ops.det)
 
     def logdet(self) -> Tensor:
         """The logarithm of the determinant, and NaN where that is negative."""
-        return self._unary(Raw.logdet)
+        return self._unary(ops.logdet)
 
     def slogdet(self) -> results.SignLogAbsDet:
         """The determinant's sign, and the logarithm of its absolute value."""
-        return self._unary(Raw.slogdet)
+        return self._query(Raw.slogdet)
 
     def inverse(self) -> Tensor:
         """The inverse of each matrix. To apply it to something, `solve` is more accurate."""
-        return self._unary(Raw.inverse)
+        return self._unary(ops.inverse)
 
     def inv(self) -> Tensor:
         """Another name for `inverse`."""
@@ -51,7 +51,7 @@ class LinearAlgebra(Base):
 
     def pinverse(self, rcond: float = 1e-15) -> Tensor:
         """The pseudo-inverse, counting singular values below `rcond` times the largest as zero."""
-        return self._binary(Raw.pinverse, rcond)
+        return self._binary(ops.pinverse, rcond)
 
     def pinv(
         self,
@@ -83,7 +83,7 @@ class LinearAlgebra(Base):
 
     def matrix_exp(self) -> Tensor:
         """The matrix exponential."""
-        return self._unary(Raw.matrix_exp)
+        return self._unary(ops.matrix_exp)
 
     def matrix_sqrth(self) -> Tensor:
         """The square root of a positive-definite matrix. Older releases of torch lack it."""
@@ -91,7 +91,7 @@ class LinearAlgebra(Base):
 
     def matrix_power(self, n: int) -> Tensor:
         """The matrix multiplied by itself `n` times. A negative `n` uses the inverse."""
-        return self._binary(Raw.matrix_power, n)
+        return self._binary(ops.matrix_power, n)
 
     def vander(self, *, N: int | None = None) -> Tensor:
         """The Vandermonde matrix: the powers 0 to `N - 1` of each element."""
@@ -117,6 +117,8 @@ class LinearAlgebra(Base):
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         """The `ord`-norm along `dim`, or of all elements as one vector."""
+        if dtype is None and not keepdim:
+            return self._ternary(torch.linalg.vector_norm, ord, dim)
         return call(torch.linalg.vector_norm, self, ord, dim, keepdim, dtype=dtype)
 
     def matrix_norm(
@@ -164,15 +166,15 @@ class LinearAlgebra(Base):
 
     def cholesky_solve(self, input2: TensorLike, upper: bool = False) -> Tensor:
         """Solve for this right-hand side, given the Cholesky factor `input2`."""
-        return self._ternary(Raw.cholesky_solve, input2, upper)
+        return self._ternary(ops.cholesky_solve, input2, upper)
 
     def cholesky_inverse(self, upper: bool = False) -> Tensor:
         """The inverse of the matrix whose Cholesky factor this is."""
-        return self._binary(Raw.cholesky_inverse, upper)
+        return self._binary(ops.cholesky_inverse, upper)
 
     def lu_solve(self, LU_data: TensorLike, LU_pivots: TensorLike) -> Tensor:
         """Solve for this right-hand side, given the results of `lu`."""
-        return self._ternary(Raw.lu_solve, LU_data, LU_pivots)
+        return self._ternary(ops.lu_solve, LU_data, LU_pivots)
 
     def linalg_lu_solve(
         self, pivots: TensorLike, B: TensorLike, *, left: bool = True, adjoint: bool = False

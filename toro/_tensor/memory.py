@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Ints, Number, Operand, TensorLike
 from toro._tensor.base import Base, call, given
 
@@ -23,8 +24,8 @@ class Memory(Base):
     def clone(self, *, memory_format: torch.memory_format | None = None) -> Tensor:
         """A copy with its own memory, through which gradients flow."""
         if memory_format is None:
-            return self._unary(Raw.clone)
-        return call(Raw.clone, self, memory_format=memory_format)
+            return self._unary(ops.clone)
+        return call(ops.clone, self, memory_format=memory_format)
 
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
         """The same values laid out in `memory_format`. It copies only if they are not."""
@@ -42,11 +43,11 @@ class Memory(Base):
     def stride(self, dim: int) -> int: ...
     def stride(self, dim: int | None = None) -> tuple[int, ...] | int:
         """How many elements apart neighbours lie in memory, along each axis or along `dim`."""
-        return self._unary(Raw.stride) if dim is None else self._binary(Raw.stride, dim)
+        return self._query(Raw.stride) if dim is None else self._binary(Raw.stride, dim)
 
     def storage_offset(self) -> int:
         """How many elements into its memory the tensor starts."""
-        return self._unary(Raw.storage_offset)
+        return self._query(Raw.storage_offset)
 
     def dim_order(self, *, ambiguity_check: bool | list[torch.memory_format] = False) -> tuple[int, ...]:
         """The axes from outermost to innermost in memory."""
@@ -66,11 +67,11 @@ class Memory(Base):
 
     def data_ptr(self) -> int:
         """The address of the first element."""
-        return self._unary(Raw.data_ptr)
+        return self._query(Raw.data_ptr)
 
     def const_data_ptr(self) -> int:
         """`data_ptr` for reading only, which spares a lazy copy. Older releases of torch lack it."""
-        return self._unary(Raw.const_data_ptr)  # type: ignore[attr-defined]
+        return self._query(Raw.const_data_ptr)  # type: ignore[attr-defined]
 
     def is_set_to(self, tensor: TensorLike) -> bool:
         """Whether both view the same memory in the same way."""
@@ -82,7 +83,7 @@ class Memory(Base):
 
     def fill_(self, value: Operand) -> Tensor:
         """Set every element to `value`."""
-        return self._update(Raw.fill_, value)
+        return self._update_with(Raw.fill_, value)
 
     def fill_diagonal_(self, fill_value: Number, wrap: bool = False) -> Tensor:
         """Set the main diagonal to `fill_value`."""
@@ -94,7 +95,7 @@ class Memory(Base):
 
     def apply_(self, callable: Callable[[Any], Number]) -> Tensor:
         """Replace each element with `callable(element)`, slowly and on the CPU only."""
-        return self._update(Raw.apply_, callable)
+        return self._update_with(Raw.apply_, callable)
 
     def map_(self, other: TensorLike, callable: Callable[[Any, Any], Number]) -> Tensor:
         """`apply_` over pairs of elements from this and `other`."""
@@ -136,7 +137,7 @@ class Memory(Base):
 
     def is_shared(self) -> bool:
         """Whether other processes can share the memory."""
-        return self._unary(Raw.is_shared)
+        return self._query(Raw.is_shared)
 
     def pin_memory(self) -> Tensor:
         """A copy in page-locked memory, which moves to a GPU faster."""
@@ -144,8 +145,8 @@ class Memory(Base):
 
     def is_pinned(self) -> bool:
         """Whether the memory is page-locked."""
-        return self._unary(Raw.is_pinned)
+        return self._query(Raw.is_pinned)
 
     def record_stream(self, s: torch.Stream) -> Tensor:
         """Keep the memory from reuse until the work now queued on the stream `s` is done."""
-        return self._update(Raw.record_stream, s)
+        return self._update_with(Raw.record_stream, s)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Ints, TensorLike
 from toro._tensor.base import Base, call
 
@@ -34,8 +35,8 @@ class Movement(Base):
     ) -> Tensor:
         """Repeat each element where it stands, along `dim` or in the flattened tensor."""
         if output_size is None:
-            return self._ternary(Raw.repeat_interleave, repeats, dim)
-        return call(Raw.repeat_interleave, self, repeats, dim, output_size=output_size)
+            return self._ternary(ops.repeat_interleave, repeats, dim)
+        return call(ops.repeat_interleave, self, repeats, dim, output_size=output_size)
 
     def flip(self, dims: Ints, *more: int) -> Tensor:
         """A copy with the axes `dims` reversed."""
@@ -43,19 +44,19 @@ class Movement(Base):
 
     def fliplr(self) -> Tensor:
         """A copy with the second axis reversed."""
-        return self._unary(Raw.fliplr)
+        return self._unary(ops.fliplr)
 
     def flipud(self) -> Tensor:
         """A copy with the first axis reversed."""
-        return self._unary(Raw.flipud)
+        return self._unary(ops.flipud)
 
     def roll(self, shifts: Ints, dims: Ints = ()) -> Tensor:
         """Shift elements along `dims`; those that fall off one end return at the other."""
-        return self._ternary(Raw.roll, shifts, dims)
+        return self._ternary(ops.roll, shifts, dims)
 
     def rot90(self, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
         """Turn by `k` right angles, from the first of `dims` towards the second."""
-        return self._ternary(Raw.rot90, k, dims)
+        return self._ternary(ops.rot90, k, dims)
 
     def pad(self, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
         """Pad by `(before, after)` amounts, given for the last axis first."""
@@ -63,23 +64,23 @@ class Movement(Base):
 
     def tril(self, diagonal: int = 0) -> Tensor:
         """Keep the elements on and below `diagonal`, and zero the rest."""
-        return self._binary(Raw.tril, diagonal)
+        return self._binary(ops.tril, diagonal)
 
     def tril_(self, diagonal: int = 0) -> Tensor:
         """`tril`, in place."""
-        return self._update(Raw.tril_, diagonal)
+        return self._update_with(Raw.tril_, diagonal)
 
     def triu(self, diagonal: int = 0) -> Tensor:
         """Keep the elements on and above `diagonal`, and zero the rest."""
-        return self._binary(Raw.triu, diagonal)
+        return self._binary(ops.triu, diagonal)
 
     def triu_(self, diagonal: int = 0) -> Tensor:
         """`triu`, in place."""
-        return self._update(Raw.triu_, diagonal)
+        return self._update_with(Raw.triu_, diagonal)
 
     def diag(self, diagonal: int = 0) -> Tensor:
         """A vector as a diagonal matrix, or a matrix's diagonal as a vector."""
-        return self._binary(Raw.diag, diagonal)
+        return self._binary(ops.diag, diagonal)
 
     def diag_embed(self, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
         """Diagonal matrices whose diagonals are the last axis."""
@@ -87,7 +88,7 @@ class Movement(Base):
 
     def diagflat(self, offset: int = 0) -> Tensor:
         """A diagonal matrix of all the elements."""
-        return self._binary(Raw.diagflat, offset)
+        return self._binary(ops.diagflat, offset)
 
     def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
         """A view of the diagonal of `dim1` and `dim2`, as the last axis."""

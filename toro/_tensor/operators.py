@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor as Raw
 
 from toro._explain import explain
+from toro._tensor import ops
 from toro._tensor.aliases import AnyOperand
 from toro._tensor.base import Base, TorchFn, wrap_result
 from toro._tensor.data import to_raw
@@ -20,194 +22,118 @@ _new = object.__new__
 _READY = frozenset({int, float, bool, complex, Raw, torch.nn.Parameter})
 
 
-class Operators(Base):
-    """Python's operators, with numbers, numpy values, torch tensors or Tensors on either side."""
+def _operator(name: str, fn: TorchFn, reflected: bool = False) -> Callable[[Base, AnyOperand], Tensor]:
+    """The method for a binary operator. It does all its work in one frame, as operators are the commonest calls."""
 
-    __slots__ = ()
-
-    def _operate(self, fn: TorchFn, other: Any) -> Tensor:
-        """`_binary`, which also takes numpy values, and leaves unknown types to their own operators."""
-        kind = type(other)
-        if kind is Tensor:
+    def operate(self: Base, other: Any) -> Tensor:
+        if type(other) is Tensor:
             other = other.raw
-        elif kind not in _READY and (other := self._operand(other)) is None:
+        elif type(other) not in _READY and (other := _operand(other, self)) is None:
             return NotImplemented  # type: ignore[no-any-return]
         try:
             result = fn(self.raw, other)
         except Exception as error:
-            raise explain(error, fn, (self.raw, other))
+            raise explain(error, fn, (other, self.raw) if reflected else (self.raw, other), name=name)
         if type(result) is not Raw:
             return wrap_result(result)
         out = _new(Tensor)
         out.raw = result
         return out
 
-    def _operate_in_place(self, fn: TorchFn, other: Any) -> Tensor:
-        if isinstance(other, Base):
+    return operate
+
+
+def _in_place(name: str, fn: TorchFn) -> Callable[[Base, AnyOperand], Tensor]:
+    def operate(self: Base, other: Any) -> Tensor:
+        if type(other) is Tensor:
             other = other.raw
-        elif type(other) not in _READY and (other := self._operand(other)) is None:
+        elif type(other) not in _READY and (other := _operand(other, self)) is None:
             return NotImplemented  # type: ignore[no-any-return]
         try:
             fn(self.raw, other)
         except Exception as error:
-            raise explain(error, fn, (self.raw, other))
+            raise explain(error, fn, (self.raw, other), name=name)
         return self  # type: ignore[return-value]
 
-    def _operand(self, other: Any) -> Any:
-        """`other` as torch takes it, or `None` if it does not."""
-        if isinstance(other, Base):
-            return other.raw
-        if isinstance(other, np.ndarray):
-            return to_raw(other, device=self.raw.device)
-        if isinstance(other, (np.number, np.bool_)):
-            return other.item()
-        if isinstance(other, (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)):
-            return other
-        return other if hasattr(other, "__torch_function__") else None
+    return operate
 
-    def __add__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.add, other)
 
-    def __radd__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__radd__, other)
+def _operand(other: Any, beside: Base) -> Any:
+    """`other` as torch takes it, or `None` for a type that is left to its own operators."""
+    if isinstance(other, Base):
+        return other.raw
+    if isinstance(other, np.ndarray):
+        return to_raw(other, device=beside.raw.device)
+    if isinstance(other, (np.number, np.bool_)):
+        return other.item()
+    if isinstance(other, (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return other
+    return other if hasattr(other, "__torch_function__") else None
 
-    def __iadd__(self, other: AnyOperand) -> Tensor:
-        return self._operate_in_place(Raw.add_, other)
 
-    def __sub__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.sub, other)
+class Operators(Base):
+    """Python's operators, with numbers, numpy values, torch tensors or Tensors on either side."""
 
-    def __rsub__(self, other: AnyOperand) -> Tensor:
-        return self._operate(torch.rsub, other)
+    __slots__ = ()
 
-    def __isub__(self, other: AnyOperand) -> Tensor:
-        return self._operate_in_place(Raw.sub_, other)
+    __add__ = _operator("add", ops.add)
+    __sub__ = _operator("sub", ops.sub)
+    __mul__ = _operator("mul", ops.mul)
+    __truediv__ = _operator("div", ops.div)
+    __floordiv__ = _operator("floor_divide", ops.floor_divide)
+    __mod__ = _operator("remainder", ops.remainder)
+    __pow__ = _operator("pow", ops.pow)
+    __matmul__ = _operator("matmul", ops.matmul)
+    __and__ = _operator("bitwise_and", Raw.__and__)
+    __or__ = _operator("bitwise_or", Raw.__or__)
+    __xor__ = _operator("bitwise_xor", Raw.__xor__)
+    __lshift__ = _operator("bitwise_left_shift", Raw.__lshift__)
+    __rshift__ = _operator("bitwise_right_shift", Raw.__rshift__)
 
-    def __mul__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.mul, other)
+    __radd__ = _operator("add", Raw.__radd__, reflected=True)
+    __rsub__ = _operator("sub", ops.rsub, reflected=True)
+    __rmul__ = _operator("mul", Raw.__rmul__, reflected=True)
+    __rtruediv__ = _operator("div", Raw.__rtruediv__, reflected=True)
+    __rfloordiv__ = _operator("floor_divide", Raw.__rfloordiv__, reflected=True)
+    __rmod__ = _operator("remainder", Raw.__rmod__, reflected=True)
+    __rpow__ = _operator("pow", Raw.__rpow__, reflected=True)
+    __rmatmul__ = _operator("matmul", Raw.__rmatmul__, reflected=True)
+    __rand__ = _operator("bitwise_and", Raw.__rand__, reflected=True)
+    __ror__ = _operator("bitwise_or", Raw.__ror__, reflected=True)
+    __rxor__ = _operator("bitwise_xor", Raw.__rxor__, reflected=True)
+    __rlshift__ = _operator("bitwise_left_shift", Raw.__rlshift__, reflected=True)
+    __rrshift__ = _operator("bitwise_right_shift", Raw.__rrshift__, reflected=True)
 
-    def __rmul__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__rmul__, other)
+    __iadd__ = _in_place("add_", Raw.add_)
+    __isub__ = _in_place("sub_", Raw.sub_)
+    __imul__ = _in_place("mul_", Raw.mul_)
+    __itruediv__ = _in_place("div_", Raw.div_)
+    __ifloordiv__ = _in_place("floor_divide_", Raw.floor_divide_)
+    __imod__ = _in_place("remainder_", Raw.remainder_)
+    __ipow__ = _in_place("pow_", Raw.pow_)
+    __iand__ = _in_place("bitwise_and_", Raw.__iand__)
+    __ior__ = _in_place("bitwise_or_", Raw.__ior__)
+    __ixor__ = _in_place("bitwise_xor_", Raw.__ixor__)
+    __ilshift__ = _in_place("bitwise_left_shift_", Raw.__ilshift__)
+    __irshift__ = _in_place("bitwise_right_shift_", Raw.__irshift__)
 
-    def __imul__(self, other: AnyOperand) -> Tensor:
-        return self._operate_in_place(Raw.mul_, other)
-
-    def __truediv__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.div, other)
-
-    def __rtruediv__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__rtruediv__, other)
-
-    def __itruediv__(self, other: AnyOperand) -> Tensor:
-        return self._operate_in_place(Raw.div_, other)
-
-    def __floordiv__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.floor_divide, other)
-
-    def __rfloordiv__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__rfloordiv__, other)
-
-    def __ifloordiv__(self, other: AnyOperand) -> Tensor:
-        return self._operate_in_place(Raw.floor_divide_, other)
-
-    def __mod__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.remainder, other)
-
-    def __rmod__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__rmod__, other)
-
-    def __imod__(self, other: AnyOperand) -> Tensor:
-        return self._operate_in_place(Raw.remainder_, other)
-
-    def __pow__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.pow, other)
-
-    def __rpow__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__rpow__, other)
-
-    def __ipow__(self, other: AnyOperand) -> Tensor:
-        return self._operate_in_place(Raw.pow_, other)
-
-    def __matmul__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.matmul, other)
-
-    def __rmatmul__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__rmatmul__, other)
-
-    def __and__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__and__, other)
-
-    def __rand__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__rand__, other)
-
-    def __iand__(self, other: AnyOperand) -> Tensor:
-        return self._operate_in_place(Raw.__iand__, other)
-
-    def __or__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__or__, other)
-
-    def __ror__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__ror__, other)
-
-    def __ior__(self, other: AnyOperand) -> Tensor:
-        return self._operate_in_place(Raw.__ior__, other)
-
-    def __xor__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__xor__, other)
-
-    def __rxor__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__rxor__, other)
-
-    def __ixor__(self, other: AnyOperand) -> Tensor:
-        return self._operate_in_place(Raw.__ixor__, other)
-
-    def __lshift__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__lshift__, other)
-
-    def __rlshift__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__rlshift__, other)
-
-    def __ilshift__(self, other: AnyOperand) -> Tensor:
-        return self._operate_in_place(Raw.__ilshift__, other)
-
-    def __rshift__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__rshift__, other)
-
-    def __rrshift__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.__rrshift__, other)
-
-    def __irshift__(self, other: AnyOperand) -> Tensor:
-        return self._operate_in_place(Raw.__irshift__, other)
-
-    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
-        return self._operate(Raw.eq, other)
-
-    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
-        return self._operate(Raw.ne, other)
-
-    def __lt__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.lt, other)
-
-    def __le__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.le, other)
-
-    def __gt__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.gt, other)
-
-    def __ge__(self, other: AnyOperand) -> Tensor:
-        return self._operate(Raw.ge, other)
+    __eq__ = _operator("eq", ops.eq)  # type: ignore[assignment]
+    __ne__ = _operator("ne", ops.ne)  # type: ignore[assignment]
+    __lt__ = _operator("lt", ops.lt)
+    __le__ = _operator("le", ops.le)
+    __gt__ = _operator("gt", ops.gt)
+    __ge__ = _operator("ge", ops.ge)
+    # Defining __eq__ would otherwise make tensors unhashable.
+    __hash__ = object.__hash__
 
     def __neg__(self) -> Tensor:
-        return self._unary(Raw.neg)
+        return self._unary(ops.neg)
 
     def __pos__(self) -> Tensor:
-        return self._unary(Raw.positive)
+        return self._unary(ops.positive)
 
     def __abs__(self) -> Tensor:
-        return self._unary(Raw.abs)
+        return self._unary(ops.abs)
 
     def __invert__(self) -> Tensor:
         return self._unary(Raw.__invert__)
-
-    # Defining __eq__ would otherwise make tensors unhashable.
-    __hash__ = object.__hash__

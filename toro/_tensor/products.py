@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Number, TensorLike
 from toro._tensor.base import Base, call
 
@@ -27,27 +28,27 @@ class Products(Base):
 
     def matmul(self, other: TensorLike) -> Tensor:
         """`x @ other`: the matrix product, broadcast over leading axes."""
-        return self._binary(Raw.matmul, other)
+        return self._binary(ops.matmul, other)
 
     def mm(self, mat2: TensorLike) -> Tensor:
         """The product of two matrices."""
-        return self._binary(Raw.mm, mat2)
+        return self._binary(ops.mm, mat2)
 
     def bmm(self, mat2: TensorLike) -> Tensor:
         """The products of two equally long batches of matrices."""
-        return self._binary(Raw.bmm, mat2)
+        return self._binary(ops.bmm, mat2)
 
     def mv(self, vec: TensorLike) -> Tensor:
         """The product of a matrix and a vector."""
-        return self._binary(Raw.mv, vec)
+        return self._binary(ops.mv, vec)
 
     def dot(self, tensor: TensorLike) -> Tensor:
         """The dot product of two vectors."""
-        return self._binary(Raw.dot, tensor)
+        return self._binary(ops.dot, tensor)
 
     def vdot(self, other: TensorLike) -> Tensor:
         """The dot product of two vectors, with this one conjugated."""
-        return self._binary(Raw.vdot, other)
+        return self._binary(ops.vdot, other)
 
     def vecdot(self, y: TensorLike, *, dim: int = -1) -> Tensor:
         """`vdot` along `dim`, for batches of vectors."""
@@ -55,19 +56,19 @@ class Products(Base):
 
     def inner(self, other: TensorLike) -> Tensor:
         """The sum of products over the last axis of each."""
-        return self._binary(Raw.inner, other)
+        return self._binary(ops.inner, other)
 
     def outer(self, vec2: TensorLike) -> Tensor:
         """The matrix of all products of two vectors' elements."""
-        return self._binary(Raw.outer, vec2)
+        return self._binary(ops.outer, vec2)
 
     def kron(self, other: TensorLike) -> Tensor:
         """The Kronecker product."""
-        return self._binary(Raw.kron, other)
+        return self._binary(ops.kron, other)
 
     def cross(self, other: TensorLike, dim: int | None = None) -> Tensor:
         """The cross product along `dim`, by default the first axis of size 3."""
-        return self._ternary(Raw.cross, other, dim)
+        return self._ternary(ops.cross, other, dim)
 
     def linalg_cross(self, other: TensorLike, *, dim: int = -1) -> Tensor:
         """The cross product along `dim`, by default the last axis."""
@@ -79,50 +80,70 @@ class Products(Base):
 
     def addmm(self, mat1: TensorLike, mat2: TensorLike, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
         """`beta * x + alpha * (mat1 @ mat2)`."""
-        return call(Raw.addmm, self, mat1, mat2, beta=beta, alpha=alpha)
+        if beta == 1 and alpha == 1:
+            return self._ternary(ops.addmm, mat1, mat2)
+        return call(ops.addmm, self, mat1, mat2, beta=beta, alpha=alpha)
 
     def addmm_(self, mat1: TensorLike, mat2: TensorLike, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
         """`addmm`, in place."""
+        if beta == 1 and alpha == 1:
+            return self._update(Raw.addmm_, mat1, mat2)
         return self._update(Raw.addmm_, mat1, mat2, beta=beta, alpha=alpha)
 
     def addmv(self, mat: TensorLike, vec: TensorLike, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
         """`beta * x + alpha * (mat @ vec)`."""
-        return call(Raw.addmv, self, mat, vec, beta=beta, alpha=alpha)
+        if beta == 1 and alpha == 1:
+            return self._ternary(ops.addmv, mat, vec)
+        return call(ops.addmv, self, mat, vec, beta=beta, alpha=alpha)
 
     def addmv_(self, mat: TensorLike, vec: TensorLike, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
         """`addmv`, in place."""
+        if beta == 1 and alpha == 1:
+            return self._update(Raw.addmv_, mat, vec)
         return self._update(Raw.addmv_, mat, vec, beta=beta, alpha=alpha)
 
     def addr(self, vec1: TensorLike, vec2: TensorLike, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
         """`beta * x + alpha * outer(vec1, vec2)`."""
-        return call(Raw.addr, self, vec1, vec2, beta=beta, alpha=alpha)
+        if beta == 1 and alpha == 1:
+            return self._ternary(ops.addr, vec1, vec2)
+        return call(ops.addr, self, vec1, vec2, beta=beta, alpha=alpha)
 
     def addr_(self, vec1: TensorLike, vec2: TensorLike, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
         """`addr`, in place."""
+        if beta == 1 and alpha == 1:
+            return self._update(Raw.addr_, vec1, vec2)
         return self._update(Raw.addr_, vec1, vec2, beta=beta, alpha=alpha)
 
     def baddbmm(
         self, batch1: TensorLike, batch2: TensorLike, *, beta: Number = 1, alpha: Number = 1
     ) -> Tensor:
         """`beta * x + alpha * (batch1 @ batch2)`, for batches of matrices."""
-        return call(Raw.baddbmm, self, batch1, batch2, beta=beta, alpha=alpha)
+        if beta == 1 and alpha == 1:
+            return self._ternary(ops.baddbmm, batch1, batch2)
+        return call(ops.baddbmm, self, batch1, batch2, beta=beta, alpha=alpha)
 
     def baddbmm_(
         self, batch1: TensorLike, batch2: TensorLike, *, beta: Number = 1, alpha: Number = 1
     ) -> Tensor:
         """`baddbmm`, in place."""
+        if beta == 1 and alpha == 1:
+            return self._update(Raw.baddbmm_, batch1, batch2)
         return self._update(Raw.baddbmm_, batch1, batch2, beta=beta, alpha=alpha)
 
     def addbmm(
         self, batch1: TensorLike, batch2: TensorLike, *, beta: Number = 1, alpha: Number = 1
     ) -> Tensor:
         """`beta * x + alpha * (batch1 @ batch2).sum(0)`."""
-        return call(Raw.addbmm, self, batch1, batch2, beta=beta, alpha=alpha)
+        if beta == 1 and alpha == 1:
+            return self._ternary(ops.addbmm, batch1, batch2)
+        return call(ops.addbmm, self, batch1, batch2, beta=beta, alpha=alpha)
 
     def addbmm_(
         self, batch1: TensorLike, batch2: TensorLike, *, beta: Number = 1, alpha: Number = 1
     ) -> Tensor:
         """`addbmm`, in place."""
+        if beta == 1 and alpha == 1:
+            return self._update(Raw.addbmm_, batch1, batch2)
         return self._update(Raw.addbmm_, batch1, batch2, beta=beta, alpha=alpha)
 
     def grouped_mm(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, overload
 import torch
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import TensorLike
 from toro._tensor.base import Base
 
@@ -103,11 +104,11 @@ class Properties(Base):
 
     def is_same_size(self, other: TensorLike) -> bool:
         """Whether both have the same shape."""
-        return self._binary(Raw.is_same_size, other)
+        return self._binary(ops.is_same_size, other)
 
     def is_nonzero(self) -> bool:
         """Whether the only element is not zero."""
-        return self._unary(Raw.is_nonzero)
+        return self._query(Raw.is_nonzero)
 
     def is_floating_point(self) -> bool:
         """Whether the dtype is a real floating-point one."""
@@ -119,7 +120,7 @@ class Properties(Base):
 
     def is_signed(self) -> bool:
         """Whether the dtype can hold negative values."""
-        return self._unary(Raw.is_signed)
+        return self._query(Raw.is_signed)
 
     def is_distributed(self) -> bool:
         """A legacy flag of torch's, false for every tensor."""

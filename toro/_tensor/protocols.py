@@ -36,7 +36,7 @@ class Protocols(Base):
     def __iter__(self) -> Iterator[Tensor]:
         if not self.raw.dim():
             raise blend(ShapeError, TypeError)(f"iter: {describe(self.raw)} is 0-d, so it has no rows.")
-        rows: tuple[Tensor, ...] = self._unary(Raw.unbind)
+        rows: tuple[Tensor, ...] = self._query(Raw.unbind)
         return iter(rows)
 
     def __reversed__(self) -> Tensor:
@@ -46,19 +46,19 @@ class Protocols(Base):
         return self._binary(Raw.__contains__, element.raw if isinstance(element, Base) else element)
 
     def __bool__(self) -> bool:
-        return self._unary(bool)
+        return self._query(bool)
 
     def __int__(self) -> int:
-        return self._unary(int)
+        return self._query(int)
 
     def __float__(self) -> float:
-        return self._unary(float)
+        return self._query(float)
 
     def __complex__(self) -> complex:
-        return self._unary(complex)
+        return self._query(complex)
 
     def __index__(self) -> int:
-        return self._unary(Raw.__index__)
+        return self._query(Raw.__index__)
 
     def __repr__(self) -> str:
         # The names are equally long, so the rows below the first stay in line.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Ints, Number, TensorLike
 from toro._tensor.base import Base, call
 
@@ -30,7 +31,7 @@ class Reduction(Base):
         keepdims: bool = False,
     ) -> Tensor:
         """The sum along `dim`, or of everything."""
-        return self._reduce(Raw.sum, dim if axis is None else axis, keepdim or keepdims, dtype)
+        return self._reduce(ops.sum, dim if axis is None else axis, keepdim or keepdims, dtype)
 
     def mean(
         self,
@@ -42,7 +43,7 @@ class Reduction(Base):
         keepdims: bool = False,
     ) -> Tensor:
         """The mean along `dim`, or of everything."""
-        return self._reduce(Raw.mean, dim if axis is None else axis, keepdim or keepdims, dtype)
+        return self._reduce(ops.mean, dim if axis is None else axis, keepdim or keepdims, dtype)
 
     def prod(
         self,
@@ -54,7 +55,7 @@ class Reduction(Base):
         keepdims: bool = False,
     ) -> Tensor:
         """The product along `dim`, or of everything."""
-        return self._reduce(Raw.prod, dim if axis is None else axis, keepdim or keepdims, dtype)
+        return self._reduce(ops.prod, dim if axis is None else axis, keepdim or keepdims, dtype)
 
     def any(
         self,
@@ -65,7 +66,7 @@ class Reduction(Base):
         keepdims: bool = False,
     ) -> Tensor:
         """Whether any element is true, along `dim` or overall."""
-        return self._reduce(Raw.any, dim if axis is None else axis, keepdim or keepdims, None)
+        return self._reduce(ops.any, dim if axis is None else axis, keepdim or keepdims, None)
 
     def all(
         self,
@@ -76,7 +77,7 @@ class Reduction(Base):
         keepdims: bool = False,
     ) -> Tensor:
         """Whether every element is true, along `dim` or overall."""
-        return self._reduce(Raw.all, dim if axis is None else axis, keepdim or keepdims, None)
+        return self._reduce(ops.all, dim if axis is None else axis, keepdim or keepdims, None)
 
     def _reduce(
         self, fn: Callable[..., Any], dim: Ints | None, keepdim: bool, dtype: torch.dtype | None
@@ -88,23 +89,23 @@ class Reduction(Base):
 
     def sum_all(self) -> Tensor:
         """The sum of all elements, as a 0-d tensor."""
-        return self._unary(Raw.sum)
+        return self._unary(ops.sum)
 
     def mean_all(self) -> Tensor:
         """The mean of all elements, as a 0-d tensor."""
-        return self._unary(Raw.mean)
+        return self._unary(ops.mean)
 
     def prod_all(self) -> Tensor:
         """The product of all elements, as a 0-d tensor."""
-        return self._unary(Raw.prod)
+        return self._unary(ops.prod)
 
     def any_all(self) -> Tensor:
         """Whether any element at all is true, as a 0-d tensor."""
-        return self._unary(Raw.any)
+        return self._unary(ops.any)
 
     def all_all(self) -> Tensor:
         """Whether every element is true, as a 0-d tensor."""
-        return self._unary(Raw.all)
+        return self._unary(ops.all)
 
     def nansum(
         self,
@@ -132,11 +133,11 @@ class Reduction(Base):
 
     def logsumexp(self, dim: Ints, keepdim: bool = False) -> Tensor:
         """`log(sum(exp(x)))` along `dim`, without overflow."""
-        return self._ternary(Raw.logsumexp, dim, keepdim)
+        return self._ternary(ops.logsumexp, dim, keepdim)
 
     def count_nonzero(self, dim: Ints | None = None, *, axis: Ints | None = None) -> Tensor:
         """How many elements are not zero, along `dim` or overall."""
-        return self._binary(Raw.count_nonzero, dim if axis is None else axis)
+        return self._binary(ops.count_nonzero, dim if axis is None else axis)
 
     def norm(
         self,
@@ -150,7 +151,7 @@ class Reduction(Base):
 
     def dist(self, other: TensorLike, p: Number = 2) -> Tensor:
         """The `p`-norm of `x - other`."""
-        return self._ternary(Raw.dist, other, p)
+        return self._ternary(ops.dist, other, p)
 
     def sum_to_size(self, size: Ints, *more: int) -> Tensor:
         """Sum down to a shape that broadcasts to this one: the reverse of `expand`."""
@@ -165,7 +166,7 @@ class Reduction(Base):
     ) -> Tensor:
         """The running sum along `dim`, which must be given."""
         dim = dim if axis is None else axis
-        return self._binary(Raw.cumsum, dim) if dtype is None else call(Raw.cumsum, self, dim, dtype=dtype)
+        return self._binary(ops.cumsum, dim) if dtype is None else call(ops.cumsum, self, dim, dtype=dtype)
 
     def cumsum_(self, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
         """`cumsum`, in place."""
@@ -176,7 +177,7 @@ class Reduction(Base):
     ) -> Tensor:
         """The running product along `dim`, which must be given."""
         dim = dim if axis is None else axis
-        return self._binary(Raw.cumprod, dim) if dtype is None else call(Raw.cumprod, self, dim, dtype=dtype)
+        return self._binary(ops.cumprod, dim) if dtype is None else call(ops.cumprod, self, dim, dtype=dtype)
 
     def cumprod_(self, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
         """`cumprod`, in place."""
@@ -184,4 +185,4 @@ class Reduction(Base):
 
     def logcumsumexp(self, dim: int) -> Tensor:
         """`log(cumsum(exp(x)))` along `dim`, without overflow."""
-        return self._binary(Raw.logcumsumexp, dim)
+        return self._binary(ops.logcumsumexp, dim)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Operand, TensorLike
 from toro._tensor.base import Base, call
 
@@ -21,7 +22,7 @@ class Rounding(Base):
     def round(self, *, decimals: int = 0) -> Tensor:
         """Round to `decimals` places, with ties going to the even digit."""
         # torch refuses `decimals=0` for integers.
-        return call(Raw.round, self, decimals=decimals) if decimals else self._unary(Raw.round)
+        return call(ops.round, self, decimals=decimals) if decimals else self._unary(ops.round)
 
     def round_(self, *, decimals: int = 0) -> Tensor:
         """`round`, in place."""
@@ -29,7 +30,7 @@ class Rounding(Base):
 
     def floor(self) -> Tensor:
         """Round down."""
-        return self._unary(Raw.floor)
+        return self._unary(ops.floor)
 
     def floor_(self) -> Tensor:
         """`floor`, in place."""
@@ -37,7 +38,7 @@ class Rounding(Base):
 
     def ceil(self) -> Tensor:
         """Round up."""
-        return self._unary(Raw.ceil)
+        return self._unary(ops.ceil)
 
     def ceil_(self) -> Tensor:
         """`ceil`, in place."""
@@ -45,7 +46,7 @@ class Rounding(Base):
 
     def trunc(self) -> Tensor:
         """Round towards zero."""
-        return self._unary(Raw.trunc)
+        return self._unary(ops.trunc)
 
     def trunc_(self) -> Tensor:
         """`trunc`, in place."""
@@ -53,7 +54,7 @@ class Rounding(Base):
 
     def fix(self) -> Tensor:
         """Another name for `trunc`."""
-        return self._unary(Raw.fix)
+        return self._unary(ops.fix)
 
     def fix_(self) -> Tensor:
         """`fix`, in place."""
@@ -61,7 +62,7 @@ class Rounding(Base):
 
     def frac(self) -> Tensor:
         """The part after the decimal point, with the sign of `x`."""
-        return self._unary(Raw.frac)
+        return self._unary(ops.frac)
 
     def frac_(self) -> Tensor:
         """`frac`, in place."""
@@ -69,7 +70,7 @@ class Rounding(Base):
 
     def clamp(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
         """Limit each element to `[min, max]`. Either bound may be left out."""
-        return self._ternary(Raw.clamp, min, max)
+        return self._ternary(ops.clamp, min, max)
 
     def clamp_(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
         """`clamp`, in place."""
@@ -77,7 +78,7 @@ class Rounding(Base):
 
     def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
         """Another name for `clamp`."""
-        return self._ternary(Raw.clip, min, max)
+        return self._ternary(ops.clip, min, max)
 
     def clip_(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
         """`clip`, in place."""
@@ -85,19 +86,19 @@ class Rounding(Base):
 
     def clamp_min(self, min: Operand) -> Tensor:
         """Raise each element that is below `min` to it."""
-        return self._binary(Raw.clamp_min, min)
+        return self._binary(ops.clamp_min, min)
 
     def clamp_min_(self, min: Operand) -> Tensor:
         """`clamp_min`, in place."""
-        return self._update(Raw.clamp_min_, min)
+        return self._update_with(Raw.clamp_min_, min)
 
     def clamp_max(self, max: Operand) -> Tensor:
         """Lower each element that is above `max` to it."""
-        return self._binary(Raw.clamp_max, max)
+        return self._binary(ops.clamp_max, max)
 
     def clamp_max_(self, max: Operand) -> Tensor:
         """`clamp_max`, in place."""
-        return self._update(Raw.clamp_max_, max)
+        return self._update_with(Raw.clamp_max_, max)
 
     def nan_to_num(
         self, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
@@ -113,16 +114,16 @@ class Rounding(Base):
 
     def nextafter(self, other: TensorLike) -> Tensor:
         """The next representable number in the direction of `other`."""
-        return self._binary(Raw.nextafter, other)
+        return self._binary(ops.nextafter, other)
 
     def nextafter_(self, other: TensorLike) -> Tensor:
         """`nextafter`, in place."""
-        return self._update(Raw.nextafter_, other)
+        return self._update_with(Raw.nextafter_, other)
 
     def heaviside(self, values: TensorLike) -> Tensor:
         """The step function: 0 below zero, 1 above, and `values` at zero."""
-        return self._binary(Raw.heaviside, values)
+        return self._binary(ops.heaviside, values)
 
     def heaviside_(self, values: TensorLike) -> Tensor:
         """`heaviside`, in place."""
-        return self._update(Raw.heaviside_, values)
+        return self._update_with(Raw.heaviside_, values)

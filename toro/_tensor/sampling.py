@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import TensorLike
 from toro._tensor.base import Base, call, given
 
@@ -31,7 +32,7 @@ class Sampling(Base):
 
     def poisson(self, generator: torch.Generator | None = None) -> Tensor:
         """Counts drawn with these rates."""
-        return self._binary(torch.poisson, generator)
+        return self._binary(ops.poisson, generator)
 
     def bernoulli_(self, p: float | TensorLike = 0.5, *, generator: torch.Generator | None = None) -> Tensor:
         """Fill with ones with probability `p`, and zeros otherwise."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Ints, TensorLike
 from toro._tensor.base import Base, call
 
@@ -42,26 +43,26 @@ class Reshaping(Base):
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
         """Merge the axes from `start_dim` to `end_dim`, both included, into one."""
-        return self._ternary(Raw.flatten, start_dim, end_dim)
+        return self._ternary(ops.flatten, start_dim, end_dim)
 
     def flatten_all(self) -> Tensor:
         """All elements as one vector."""
-        return self._unary(Raw.flatten)
+        return self._unary(ops.flatten)
 
     def ravel(self) -> Tensor:
         """All elements as one contiguous vector."""
-        return self._unary(Raw.ravel)
+        return self._unary(ops.ravel)
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Tensor:
         """Split the axis `dim` into axes of these sizes. One may be -1."""
-        return self._ternary(Raw.unflatten, dim, sizes)
+        return self._ternary(ops.unflatten, dim, sizes)
 
     def squeeze(self, dim: Ints | None = None, *more: int, axis: Ints | None = None) -> Tensor:
         """Drop the axes of size 1: all of them, or those among `dim`."""
         dim = dim if axis is None else axis
         if dim is None:
-            return self._unary(Raw.squeeze)
-        return self._binary(Raw.squeeze, (dim, *more) if more else dim)
+            return self._unary(ops.squeeze)
+        return self._binary(ops.squeeze, (dim, *more) if more else dim)
 
     def squeeze_(self, dim: Ints | None = None, *more: int) -> Tensor:
         """`squeeze`, in place."""
@@ -69,11 +70,11 @@ class Reshaping(Base):
 
     def unsqueeze(self, dim: int) -> Tensor:
         """Insert an axis of size 1 at `dim`."""
-        return self._binary(Raw.unsqueeze, dim)
+        return self._binary(ops.unsqueeze, dim)
 
     def unsqueeze_(self, dim: int) -> Tensor:
         """`unsqueeze`, in place."""
-        return self._update(Raw.unsqueeze_, dim)
+        return self._update_with(Raw.unsqueeze_, dim)
 
     def atleast_1d(self) -> Tensor:
         """A view with at least one axis."""
@@ -89,7 +90,7 @@ class Reshaping(Base):
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
         """Swap two axes, as a view."""
-        return self._ternary(Raw.transpose, dim0, dim1)
+        return self._ternary(ops.transpose, dim0, dim1)
 
     def transpose_(self, dim0: int, dim1: int) -> Tensor:
         """`transpose`, in place."""
@@ -97,7 +98,7 @@ class Reshaping(Base):
 
     def swapdims(self, dim0: int, dim1: int) -> Tensor:
         """Another name for `transpose`."""
-        return self._ternary(Raw.swapdims, dim0, dim1)
+        return self._ternary(ops.swapdims, dim0, dim1)
 
     def swapdims_(self, dim0: int, dim1: int) -> Tensor:
         """`swapdims`, in place."""
@@ -105,7 +106,7 @@ class Reshaping(Base):
 
     def swapaxes(self, axis0: int, axis1: int) -> Tensor:
         """Another name for `transpose`."""
-        return self._ternary(Raw.swapaxes, axis0, axis1)
+        return self._ternary(ops.swapaxes, axis0, axis1)
 
     def swapaxes_(self, axis0: int, axis1: int) -> Tensor:
         """`swapaxes`, in place."""
@@ -113,7 +114,7 @@ class Reshaping(Base):
 
     def t(self) -> Tensor:
         """The transpose of a matrix, as a view."""
-        return self._unary(Raw.t)
+        return self._unary(ops.t)
 
     def t_(self) -> Tensor:
         """`t`, in place."""
@@ -121,7 +122,7 @@ class Reshaping(Base):
 
     def adjoint(self) -> Tensor:
         """The conjugate transpose of the last two axes, as a view."""
-        return self._unary(Raw.adjoint)
+        return self._unary(ops.adjoint)
 
     @property
     def T(self) -> Tensor:
@@ -149,11 +150,11 @@ class Reshaping(Base):
 
     def movedim(self, source: Ints, destination: Ints) -> Tensor:
         """Move axes from `source` to `destination`, keeping the order of the others."""
-        return self._ternary(Raw.movedim, source, destination)
+        return self._ternary(ops.movedim, source, destination)
 
     def moveaxis(self, source: Ints, destination: Ints) -> Tensor:
         """Another name for `movedim`."""
-        return self._ternary(Raw.moveaxis, source, destination)
+        return self._ternary(ops.moveaxis, source, destination)
 
     def expand(self, size: Ints, *more: int, implicit: bool = False) -> Tensor:
         """Repeat axes of size 1 without copying. A size of -1 leaves its axis as it is."""

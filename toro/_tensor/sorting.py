@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, overload
 import torch
 from torch import Tensor as Raw
 
-from toro._tensor import results
+from toro._tensor import ops, results
 from toro._tensor.aliases import Ints, Operand, TensorLike
 from toro._tensor.base import Base, call
 
@@ -26,8 +26,8 @@ class Sorting(Base):
         """The elements in order along `dim`, and where each came from."""
         dim = dim if axis is None else axis
         if stable:
-            return call(Raw.sort, self, stable=True, dim=dim, descending=descending)
-        return self._ternary(Raw.sort, dim, descending)
+            return call(ops.sort, self, stable=True, dim=dim, descending=descending)
+        return self._ternary(ops.sort, dim, descending)
 
     def argsort(
         self, dim: int = -1, descending: bool = False, *, stable: bool = False, axis: int | None = None
@@ -35,12 +35,12 @@ class Sorting(Base):
         """The indices that put the elements in order along `dim`."""
         dim = dim if axis is None else axis
         if stable:
-            return call(Raw.argsort, self, stable=True, dim=dim, descending=descending)
-        return self._ternary(Raw.argsort, dim, descending)
+            return call(ops.argsort, self, stable=True, dim=dim, descending=descending)
+        return self._ternary(ops.argsort, dim, descending)
 
     def msort(self) -> Tensor:
         """The elements in order along the first axis."""
-        return self._unary(Raw.msort)
+        return self._unary(ops.msort)
 
     @overload
     def unique(
@@ -99,7 +99,7 @@ class Sorting(Base):
 
     def argwhere(self) -> Tensor:
         """The indices of the non-zero elements, one row each."""
-        return self._unary(Raw.argwhere)
+        return self._unary(ops.argwhere)
 
     def searchsorted(
         self,
@@ -111,13 +111,11 @@ class Sorting(Base):
         sorter: TensorLike | None = None,
     ) -> Tensor:
         """Where each value of `input` would go in this tensor, which is sorted along its last axis."""
-        return call(
-            torch.searchsorted, self, input, out_int32=out_int32, right=right, side=side, sorter=sorter
-        )
+        return call(ops.searchsorted, self, input, out_int32=out_int32, right=right, side=side, sorter=sorter)
 
     def bucketize(self, boundaries: TensorLike, *, out_int32: bool = False, right: bool = False) -> Tensor:
         """The number of the bucket that each element falls in, between sorted `boundaries`."""
-        return call(torch.bucketize, self, boundaries, out_int32=out_int32, right=right)
+        return call(ops.bucketize, self, boundaries, out_int32=out_int32, right=right)
 
     def unravel_index(self, shape: Ints) -> tuple[Tensor, ...]:
         """From flat indices to coordinates in `shape`, one tensor an axis."""
@@ -125,4 +123,4 @@ class Sorting(Base):
 
     def combinations(self, r: int = 2, with_replacement: bool = False) -> Tensor:
         """Every choice of `r` of a vector's elements, one a row."""
-        return self._ternary(torch.combinations, r, with_replacement)
+        return self._ternary(ops.combinations, r, with_replacement)

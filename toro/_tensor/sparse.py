@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Ints, Number, TensorLike
 from toro._tensor.base import Base, call, given
 
@@ -66,7 +67,7 @@ class Sparse(Base):
 
     def is_coalesced(self) -> bool:
         """Whether the coordinates are known to be sorted and distinct."""
-        return self._unary(Raw.is_coalesced)
+        return self._query(Raw.is_coalesced)
 
     def indices(self) -> Tensor:
         """The coordinates of a coalesced sparse tensor, one column each."""
@@ -94,11 +95,11 @@ class Sparse(Base):
 
     def sparse_dim(self) -> int:
         """The number of axes that are stored sparsely."""
-        return self._unary(Raw.sparse_dim)
+        return self._query(Raw.sparse_dim)
 
     def dense_dim(self) -> int:
         """The number of axes that are stored in full."""
-        return self._unary(Raw.dense_dim)
+        return self._query(Raw.dense_dim)
 
     def sparse_mask(self, mask: TensorLike) -> Tensor:
         """The values at the places that the sparse `mask` stores."""
@@ -106,7 +107,7 @@ class Sparse(Base):
 
     def smm(self, mat2: TensorLike) -> Tensor:
         """The sparse product of this sparse matrix and a dense one."""
-        return self._binary(Raw.smm, mat2)
+        return self._binary(ops.smm, mat2)
 
     def sspaddmm(self, mat1: TensorLike, mat2: TensorLike, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
         """`addmm` where this, `mat1` and the result are sparse."""
@@ -122,4 +123,4 @@ class Sparse(Base):
 
     def resize_as_sparse_(self, the_template: TensorLike) -> Tensor:
         """Resize a sparse tensor in place to match another."""
-        return self._update(Raw.resize_as_sparse_, the_template)
+        return self._update_with(Raw.resize_as_sparse_, the_template)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Operand, TensorLike
 from toro._tensor.base import Base
 
@@ -21,7 +22,7 @@ class Special(Base):
 
     def erf(self) -> Tensor:
         """The error function."""
-        return self._unary(Raw.erf)
+        return self._unary(ops.erf)
 
     def erf_(self) -> Tensor:
         """`erf`, in place."""
@@ -29,7 +30,7 @@ class Special(Base):
 
     def erfc(self) -> Tensor:
         """`1 - erf(x)`, accurate for large `x`."""
-        return self._unary(Raw.erfc)
+        return self._unary(ops.erfc)
 
     def erfc_(self) -> Tensor:
         """`erfc`, in place."""
@@ -37,7 +38,7 @@ class Special(Base):
 
     def erfinv(self) -> Tensor:
         """The inverse of `erf`."""
-        return self._unary(Raw.erfinv)
+        return self._unary(ops.erfinv)
 
     def erfinv_(self) -> Tensor:
         """`erfinv`, in place."""
@@ -65,7 +66,7 @@ class Special(Base):
 
     def lgamma(self) -> Tensor:
         """The logarithm of the gamma function's absolute value."""
-        return self._unary(Raw.lgamma)
+        return self._unary(ops.lgamma)
 
     def lgamma_(self) -> Tensor:
         """`lgamma`, in place."""
@@ -77,7 +78,7 @@ class Special(Base):
 
     def digamma(self) -> Tensor:
         """The derivative of `lgamma`."""
-        return self._unary(Raw.digamma)
+        return self._unary(ops.digamma)
 
     def digamma_(self) -> Tensor:
         """`digamma`, in place."""
@@ -93,15 +94,15 @@ class Special(Base):
 
     def polygamma_(self, n: int) -> Tensor:
         """`polygamma`, in place."""
-        return self._update(Raw.polygamma_, n)
+        return self._update_with(Raw.polygamma_, n)
 
     def mvlgamma(self, p: int) -> Tensor:
         """The logarithm of the multivariate gamma function in `p` dimensions."""
-        return self._binary(Raw.mvlgamma, p)
+        return self._binary(ops.mvlgamma, p)
 
     def mvlgamma_(self, p: int) -> Tensor:
         """`mvlgamma`, in place."""
-        return self._update(Raw.mvlgamma_, p)
+        return self._update_with(Raw.mvlgamma_, p)
 
     def multigammaln(self, p: int) -> Tensor:
         """Another name for `mvlgamma`."""
@@ -109,19 +110,19 @@ class Special(Base):
 
     def igamma(self, other: TensorLike) -> Tensor:
         """The regularised lower incomplete gamma function, integrated up to `other`."""
-        return self._binary(Raw.igamma, other)
+        return self._binary(ops.igamma, other)
 
     def igamma_(self, other: TensorLike) -> Tensor:
         """`igamma`, in place."""
-        return self._update(Raw.igamma_, other)
+        return self._update_with(Raw.igamma_, other)
 
     def igammac(self, other: TensorLike) -> Tensor:
         """The regularised upper incomplete gamma function, integrated from `other`."""
-        return self._binary(Raw.igammac, other)
+        return self._binary(ops.igammac, other)
 
     def igammac_(self, other: TensorLike) -> Tensor:
         """`igammac`, in place."""
-        return self._update(Raw.igammac_, other)
+        return self._update_with(Raw.igammac_, other)
 
     def gammainc(self, other: TensorLike) -> Tensor:
         """Another name for `igamma`."""
@@ -141,7 +142,7 @@ class Special(Base):
 
     def i0(self) -> Tensor:
         """The modified Bessel function of the first kind, of order 0."""
-        return self._unary(Raw.i0)
+        return self._unary(ops.i0)
 
     def i0_(self) -> Tensor:
         """`i0`, in place."""

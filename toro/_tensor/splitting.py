@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import Ints, TensorLike
 from toro._tensor.base import Base, call
 
@@ -21,7 +22,7 @@ class Splitting(Base):
 
     def select(self, dim: int, index: int) -> Tensor:
         """The slice at `index` along `dim`, without that axis."""
-        return self._ternary(Raw.select, dim, index)
+        return self._ternary(ops.select, dim, index)
 
     def narrow(self, dim: int, start: TensorLike | int, length: int) -> Tensor:
         """`length` slices from `start` along `dim`."""
@@ -37,7 +38,7 @@ class Splitting(Base):
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
         """At most `chunks` parts along `dim`, of one size but for the last."""
-        return self._ternary(Raw.chunk, chunks, dim)
+        return self._ternary(ops.chunk, chunks, dim)
 
     def split(self, split_size: Ints, dim: int = 0) -> tuple[Tensor, ...]:
         """Parts of `split_size` along `dim`, or one part for each size in a list."""
@@ -45,13 +46,13 @@ class Splitting(Base):
 
     def split_with_sizes(self, split_sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
         """One part for each of `split_sizes` along `dim`."""
-        return self._ternary(Raw.split_with_sizes, split_sizes, dim)
+        return self._ternary(ops.split_with_sizes, split_sizes, dim)
 
     def tensor_split(
         self, sections: Ints | TensorLike | None = None, dim: int = 0, *, indices: Sequence[int] | None = None
     ) -> tuple[Tensor, ...]:
         """Exactly `sections` parts of nearly one size along `dim`, or parts cut at a list of indices."""
-        return self._ternary(Raw.tensor_split, sections if indices is None else indices, dim)
+        return self._ternary(ops.tensor_split, sections if indices is None else indices, dim)
 
     def vsplit(
         self, sections: Ints | None = None, *more: int, indices: Sequence[int] | None = None
@@ -77,12 +78,12 @@ class Splitting(Base):
 
     def unsafe_chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
         """`chunk`, without autograd's check on changes made in place."""
-        return self._ternary(Raw.unsafe_chunk, chunks, dim)
+        return self._ternary(ops.unsafe_chunk, chunks, dim)
 
     def unsafe_split(self, split_size: int, dim: int = 0) -> tuple[Tensor, ...]:
         """`split`, without autograd's check on changes made in place."""
-        return self._ternary(Raw.unsafe_split, split_size, dim)
+        return self._ternary(ops.unsafe_split, split_size, dim)
 
     def unsafe_split_with_sizes(self, split_sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
         """`split_with_sizes`, without autograd's check on changes made in place."""
-        return self._ternary(Raw.unsafe_split_with_sizes, split_sizes, dim)
+        return self._ternary(ops.unsafe_split_with_sizes, split_sizes, dim)

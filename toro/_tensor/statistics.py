@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor as Raw
 
 from toro._errors import ToroError, blend
-from toro._tensor import results
+from toro._tensor import ops, results
 from toro._tensor.aliases import Ints, Number, TensorLike
 from toro._tensor.base import Base, Result, call, given
 
@@ -33,7 +32,7 @@ class Statistics(Base):
         keepdims: bool = False,
     ) -> Tensor:
         """The standard deviation along `dim`, or of everything. It divides by `n - correction`, or `n - 1`."""
-        return self._spread(Raw.std, dim if axis is None else axis, unbiased, keepdim or keepdims, correction)
+        return self._spread(ops.std, dim if axis is None else axis, unbiased, keepdim or keepdims, correction)
 
     def var(
         self,
@@ -46,7 +45,7 @@ class Statistics(Base):
         keepdims: bool = False,
     ) -> Tensor:
         """The variance along `dim`, or of everything. It divides by `n - correction`, or `n - 1`."""
-        return self._spread(Raw.var, dim if axis is None else axis, unbiased, keepdim or keepdims, correction)
+        return self._spread(ops.var, dim if axis is None else axis, unbiased, keepdim or keepdims, correction)
 
     def std_mean(
         self,
@@ -57,7 +56,7 @@ class Statistics(Base):
         correction: float | None = None,
     ) -> tuple[Tensor, Tensor]:
         """`(std, mean)`, in one pass."""
-        return self._spread(torch.std_mean, dim, unbiased, keepdim, correction)
+        return self._spread(ops.std_mean, dim, unbiased, keepdim, correction)
 
     def var_mean(
         self,
@@ -68,7 +67,7 @@ class Statistics(Base):
         correction: float | None = None,
     ) -> tuple[Tensor, Tensor]:
         """`(var, mean)`, in one pass."""
-        return self._spread(torch.var_mean, dim, unbiased, keepdim, correction)
+        return self._spread(ops.var_mean, dim, unbiased, keepdim, correction)
 
     def _spread(  # type: ignore[type-var]
         self,
@@ -89,11 +88,11 @@ class Statistics(Base):
 
     def std_all(self) -> Tensor:
         """The sample standard deviation of all elements, as a 0-d tensor."""
-        return self._unary(Raw.std)
+        return self._unary(ops.std)
 
     def var_all(self) -> Tensor:
         """The sample variance of all elements, as a 0-d tensor."""
-        return self._unary(Raw.var)
+        return self._unary(ops.var)
 
     def quantile(
         self,
@@ -119,7 +118,7 @@ class Statistics(Base):
 
     def mode(self, dim: int = -1, keepdim: bool = False) -> results.ValuesIndices:
         """The most frequent value along `dim`, and one place where it stands."""
-        return self._ternary(Raw.mode, dim, keepdim)
+        return self._ternary(ops.mode, dim, keepdim)
 
     def cov(
         self, *, correction: int = 1, fweights: TensorLike | None = None, aweights: TensorLike | None = None
@@ -129,11 +128,11 @@ class Statistics(Base):
 
     def corrcoef(self) -> Tensor:
         """The Pearson correlation matrix of the rows, each a variable."""
-        return self._unary(Raw.corrcoef)
+        return self._unary(ops.corrcoef)
 
     def bincount(self, weights: TensorLike | None = None, minlength: int = 0) -> Tensor:
         """How often each of 0, 1, 2, ... occurs, or the sum of its `weights`."""
-        return self._ternary(Raw.bincount, weights, minlength)
+        return self._ternary(ops.bincount, weights, minlength)
 
     def histc(self, bins: int = 100, min: Number = 0, max: Number = 0) -> Tensor:
         """Counts in `bins` equal bins from `min` to `max`. If both are 0, the data's range is used."""
@@ -159,4 +158,4 @@ class Statistics(Base):
         density: bool = False,
     ) -> results.HistogramDD:
         """Counts and bin edges of points, whose coordinates lie along the last axis."""
-        return call(torch.histogramdd, self, bins, weight=weight, density=density, **given(range=range))
+        return call(ops.histogramdd, self, bins, weight=weight, density=density, **given(range=range))

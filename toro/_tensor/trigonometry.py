@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor as Raw
 
+from toro._tensor import ops
 from toro._tensor.aliases import TensorLike
 from toro._tensor.base import Base
 
@@ -20,7 +21,7 @@ class Trigonometry(Base):
 
     def sin(self) -> Tensor:
         """The sine."""
-        return self._unary(Raw.sin)
+        return self._unary(ops.sin)
 
     def sin_(self) -> Tensor:
         """`sin`, in place."""
@@ -28,7 +29,7 @@ class Trigonometry(Base):
 
     def cos(self) -> Tensor:
         """The cosine."""
-        return self._unary(Raw.cos)
+        return self._unary(ops.cos)
 
     def cos_(self) -> Tensor:
         """`cos`, in place."""
@@ -36,7 +37,7 @@ class Trigonometry(Base):
 
     def tan(self) -> Tensor:
         """The tangent."""
-        return self._unary(Raw.tan)
+        return self._unary(ops.tan)
 
     def tan_(self) -> Tensor:
         """`tan`, in place."""
@@ -44,7 +45,7 @@ class Trigonometry(Base):
 
     def asin(self) -> Tensor:
         """The inverse sine."""
-        return self._unary(Raw.asin)
+        return self._unary(ops.asin)
 
     def asin_(self) -> Tensor:
         """`asin`, in place."""
@@ -52,7 +53,7 @@ class Trigonometry(Base):
 
     def acos(self) -> Tensor:
         """The inverse cosine."""
-        return self._unary(Raw.acos)
+        return self._unary(ops.acos)
 
     def acos_(self) -> Tensor:
         """`acos`, in place."""
@@ -60,7 +61,7 @@ class Trigonometry(Base):
 
     def atan(self) -> Tensor:
         """The inverse tangent."""
-        return self._unary(Raw.atan)
+        return self._unary(ops.atan)
 
     def atan_(self) -> Tensor:
         """`atan`, in place."""
@@ -68,15 +69,15 @@ class Trigonometry(Base):
 
     def atan2(self, other: TensorLike) -> Tensor:
         """The angle of the point `(other, x)`, in the right quadrant."""
-        return self._binary(Raw.atan2, other)
+        return self._binary(ops.atan2, other)
 
     def atan2_(self, other: TensorLike) -> Tensor:
         """`atan2`, in place."""
-        return self._update(Raw.atan2_, other)
+        return self._update_with(Raw.atan2_, other)
 
     def sinh(self) -> Tensor:
         """The hyperbolic sine."""
-        return self._unary(Raw.sinh)
+        return self._unary(ops.sinh)
 
     def sinh_(self) -> Tensor:
         """`sinh`, in place."""
@@ -84,7 +85,7 @@ class Trigonometry(Base):
 
     def cosh(self) -> Tensor:
         """The hyperbolic cosine."""
-        return self._unary(Raw.cosh)
+        return self._unary(ops.cosh)
 
     def cosh_(self) -> Tensor:
         """`cosh`, in place."""
@@ -92,7 +93,7 @@ class Trigonometry(Base):
 
     def tanh(self) -> Tensor:
         """The hyperbolic tangent."""
-        return self._unary(Raw.tanh)
+        return self._unary(ops.tanh)
 
     def tanh_(self) -> Tensor:
         """`tanh`, in place."""
@@ -100,7 +101,7 @@ class Trigonometry(Base):
 
     def asinh(self) -> Tensor:
         """The inverse hyperbolic sine."""
-        return self._unary(Raw.asinh)
+        return self._unary(ops.asinh)
 
     def asinh_(self) -> Tensor:
         """`asinh`, in place."""
@@ -108,7 +109,7 @@ class Trigonometry(Base):
 
     def acosh(self) -> Tensor:
         """The inverse hyperbolic cosine."""
-        return self._unary(Raw.acosh)
+        return self._unary(ops.acosh)
 
     def acosh_(self) -> Tensor:
         """`acosh`, in place."""
@@ -116,7 +117,7 @@ class Trigonometry(Base):
 
     def atanh(self) -> Tensor:
         """The inverse hyperbolic tangent."""
-        return self._unary(Raw.atanh)
+        return self._unary(ops.atanh)
 
     def atanh_(self) -> Tensor:
         """`atanh`, in place."""
@@ -124,7 +125,7 @@ class Trigonometry(Base):
 
     def arcsin(self) -> Tensor:
         """Another name for `asin`."""
-        return self._unary(Raw.arcsin)
+        return self._unary(ops.arcsin)
 
     def arcsin_(self) -> Tensor:
         """`arcsin`, in place."""
@@ -132,7 +133,7 @@ class Trigonometry(Base):
 
     def arccos(self) -> Tensor:
         """Another name for `acos`."""
-        return self._unary(Raw.arccos)
+        return self._unary(ops.arccos)
 
     def arccos_(self) -> Tensor:
         """`arccos`, in place."""
@@ -140,7 +141,7 @@ class Trigonometry(Base):
 
     def arctan(self) -> Tensor:
         """Another name for `atan`."""
-        return self._unary(Raw.arctan)
+        return self._unary(ops.arctan)
 
     def arctan_(self) -> Tensor:
         """`arctan`, in place."""
@@ -148,15 +149,15 @@ class Trigonometry(Base):
 
     def arctan2(self, other: TensorLike) -> Tensor:
         """Another name for `atan2`."""
-        return self._binary(Raw.arctan2, other)
+        return self._binary(ops.arctan2, other)
 
     def arctan2_(self, other: TensorLike) -> Tensor:
         """`arctan2`, in place."""
-        return self._update(Raw.arctan2_, other)
+        return self._update_with(Raw.arctan2_, other)
 
     def arcsinh(self) -> Tensor:
         """Another name for `asinh`."""
-        return self._unary(Raw.arcsinh)
+        return self._unary(ops.arcsinh)
 
     def arcsinh_(self) -> Tensor:
         """`arcsinh`, in place."""
@@ -164,7 +165,7 @@ class Trigonometry(Base):
 
     def arccosh(self) -> Tensor:
         """Another name for `acosh`."""
-        return self._unary(Raw.arccosh)
+        return self._unary(ops.arccosh)
 
     def arccosh_(self) -> Tensor:
         """`arccosh`, in place."""
@@ -172,7 +173,7 @@ class Trigonometry(Base):
 
     def arctanh(self) -> Tensor:
         """Another name for `atanh`."""
-        return self._unary(Raw.arctanh)
+        return self._unary(ops.arctanh)
 
     def arctanh_(self) -> Tensor:
         """`arctanh`, in place."""
@@ -180,7 +181,7 @@ class Trigonometry(Base):
 
     def sinc(self) -> Tensor:
         """`sin(pi * x) / (pi * x)`, and 1 at 0."""
-        return self._unary(Raw.sinc)
+        return self._unary(ops.sinc)
 
     def sinc_(self) -> Tensor:
         """`sinc`, in place."""
@@ -188,7 +189,7 @@ class Trigonometry(Base):
 
     def deg2rad(self) -> Tensor:
         """From degrees to radians."""
-        return self._unary(Raw.deg2rad)
+        return self._unary(ops.deg2rad)
 
     def deg2rad_(self) -> Tensor:
         """`deg2rad`, in place."""
@@ -196,7 +197,7 @@ class Trigonometry(Base):
 
     def rad2deg(self) -> Tensor:
         """From radians to degrees."""
-        return self._unary(Raw.rad2deg)
+        return self._unary(ops.rad2deg)
 
     def rad2deg_(self) -> Tensor:
         """`rad2deg`, in place."""
