@@ -27,6 +27,7 @@ BLIND_SPOTS: Final = {
     ("torch.nn.utils.clip_grad", "clip_grad_norm_"): "clipping",
     ("torch.nn.utils.clip_grad", "clip_grad_value_"): "clipping",
     ("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"): "clipping",
+    ("torch.utils._foreach_utils", "_group_tensors_by_device_and_dtype"): "a list of parameters",
     ("torch.utils.hooks", "_apply_on_tensors"): "backward hooks",
     ("torch.nn.modules.container", "__setitem__"): "parameter container",
     ("torch.nn.parallel.scatter_gather", "scatter_map"): "DataParallel",

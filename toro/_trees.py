@@ -10,6 +10,7 @@ from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 _ATOMS = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size)
 
@@ -42,7 +43,7 @@ def replace(tree: Any, kind: type, change: Callable[[Any], Any], parents: tuple[
     else:
         items = children(tree)
         # A record that points back at its parent must not be followed for ever.
-        if any(tree is parent for parent in parents):
+        if parents and not is_dynamo_compiling() and any(tree is parent for parent in parents):
             return tree
         parents = (*parents, tree)
     if items is None:
@@ -50,7 +51,8 @@ def replace(tree: Any, kind: type, change: Callable[[Any], Any], parents: tuple[
     changed = {}
     for key, item in items:
         new = replace(item, kind, change, parents)
-        if new is not item:
+        # torch.compile cannot compare containers by identity.
+        if is_dynamo_compiling() or new is not item:
             changed[key] = new
     return _rebuild(tree, changed) if changed else tree
 

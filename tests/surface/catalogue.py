@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from toro import Tensor
+from toro._tensor.descriptors import TwoForms
 
 NAMESPACES = {"nn.functional": F, "linalg": torch.linalg, "fft": torch.fft, "special": torch.special}
 
@@ -71,8 +72,8 @@ def caller(method):
     attribute = inspect.getattr_static(Tensor, method)
     if isinstance(attribute, property):
         return attribute.fget
-    if isinstance(attribute, staticmethod) and method != "where":
-        return attribute.__func__
+    if isinstance(attribute, (staticmethod, TwoForms)) and method != "where":
+        return getattr(Tensor, method)
     return lambda tensor, /, *args, **kwargs: getattr(tensor, method)(*args, **kwargs)
 
 
@@ -81,4 +82,4 @@ def definition(method):
     attribute = inspect.getattr_static(Tensor, method)
     if isinstance(attribute, property):
         return attribute.fget
-    return getattr(attribute, "method", getattr(attribute, "__func__", attribute))
+    return attribute.method if method == "where" else getattr(Tensor, method)

@@ -4,7 +4,8 @@ import torch
 from toro import ShapeError, Tensor, ToroError
 
 x, y = Tensor([1.0, 2.0]), Tensor([10.0, 20.0])
-STATIC = "cat stack hstack vstack dstack column_stack multi_dot einsum block_diag cartesian_prod broadcast_tensors meshgrid"
+STATIC = """cat stack hstack vstack dstack column_stack multi_dot einsum block_diag cartesian_prod
+    broadcast_tensors meshgrid"""
 
 
 @pytest.mark.parametrize("name", STATIC.split())

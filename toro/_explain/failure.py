@@ -80,8 +80,7 @@ def _operation(fn: Any) -> str:
         name = frame.f_code.co_name
         if not _module(frame).startswith("toro.") or name == "__torch_function__":
             break
-        is_method = frame.f_code.co_varnames[:1] == ("self",) or _is_static(frame)
-        if is_method and (name.endswith("__") or not name.startswith("_")):
+        if name != "__call__" and (name.endswith("__") or not name.startswith("_")) and _is_method(frame):
             return "Tensor" if name == "__init__" else _without_dunder(name)
     return _without_dunder(str(getattr(fn, "__name__", fn)))
 
@@ -90,8 +89,7 @@ def _without_dunder(name: str) -> str:
     return name.removeprefix("__").removesuffix("__")
 
 
-def _is_static(frame: FrameType) -> bool:
-    """Whether the frame runs a static method of a class in its module."""
-    name = frame.f_code.co_name
+def _is_method(frame: FrameType) -> bool:
+    """Whether a class of the frame's own module has an attribute of the frame's name."""
     classes = [value for value in frame.f_globals.values() if isinstance(value, type)]
-    return any(isinstance(vars(cls).get(name), staticmethod) for cls in classes)
+    return any(cls.__module__ == _module(frame) and frame.f_code.co_name in vars(cls) for cls in classes)

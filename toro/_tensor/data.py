@@ -80,6 +80,8 @@ def _from_numpy(data: npt.NDArray[Any] | np.generic) -> torch.Tensor:
         raise blend(DTypeError, TypeError)(
             f"Tensor: an array of dtype {array.dtype} does not hold plain numbers. Convert it with `astype`."
         )
+    if array.dtype.kind == "u":  # torch knows only one of numpy's two 64-bit unsigned types
+        array = array.view(array.dtype.str)
     shareable = (
         array.flags.writeable
         and array.flags.aligned

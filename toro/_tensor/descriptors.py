@@ -1,13 +1,8 @@
-"""Methods that differ between the class and its instances.
-
-Both subclass `staticmethod`, since `torch.compile` follows no other kind of descriptor. It asks with
-the class in place of the instance.
-"""
+"""Methods that differ between the class and its instances."""
 
 from __future__ import annotations
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -15,46 +10,49 @@ from toro._errors import ToroError, blend
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
-
-class StaticOnly(staticmethod):  # type: ignore[type-arg]
-    """A static method that raises when called on an instance, which it would otherwise ignore."""
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None or isinstance(instance, type):
-            return self.__func__
-        return functools.update_wrapper(functools.partial(_refuse, self.__func__.__name__), self.__func__)
-
-
-def _refuse(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
-    form = _RIGHT_FORMS.get(name, f"Tensor.{name}([x, y])")
-    raise blend(ToroError, TypeError)(f"{name} is static, so x.{name}(...) would leave x out. Write {form}.")
-
-
+_ONE_BY_ONE = ("meshgrid", "block_diag", "cartesian_prod", "broadcast_tensors")
 _RIGHT_FORMS = {
     "cat": "Tensor.cat([x, y], dim), or x.cat_with(y, dim=dim)",
     "einsum": "Tensor.einsum(equation, x, y)",
-    **{
-        name: f"Tensor.{name}(x, y)"
-        for name in ("meshgrid", "block_diag", "cartesian_prod", "broadcast_tensors")
-    },
+    **{name: f"Tensor.{name}(x, y)" for name in _ONE_BY_ONE},
 }
 
 
-class _TwoForms(staticmethod):  # type: ignore[type-arg]
-    method: Callable[..., Any]
+class TwoForms:
+    """`static` on the class, and `method` on an instance.
+
+    It is no subclass of `staticmethod`, for which `torch.compile` would skip `__get__` on instances.
+    """
+
+    def __init__(self, static: Callable[..., Any], method: Callable[..., Any]) -> None:
+        self.static = static
+        self.method = method
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None or isinstance(instance, type):
-            return self.__func__
-        return types.MethodType(self.method, instance)
+        return self.static if instance is None else functools.partial(self.method, instance)
+
+    # On the class, older releases of `torch.compile` call the descriptor itself.
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.static(*args, **kwargs)
+
+
+def static_only(static: Callable[..., Any]) -> TwoForms:
+    """A static method that raises when called on an instance, which it would otherwise ignore."""
+    name = static.__name__
+    form = _RIGHT_FORMS.get(name, f"Tensor.{name}([x, y])")
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise blend(ToroError, TypeError)(
+            f"{name} is static, so x.{name}(...) would leave x out. Write {form}."
+        )
+
+    return TwoForms(static, refuse)
 
 
 def on_the_class(static: Callable[..., Any]) -> Callable[[_Method], _Method]:
     """Give a method another meaning, `static`, when it is called on the class."""
 
     def decorate(method: _Method) -> _Method:
-        both = _TwoForms(static)
-        both.method = method
-        return cast("_Method", both)
+        return cast("_Method", TwoForms(static, method))
 
     return decorate

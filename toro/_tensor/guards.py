@@ -26,6 +26,7 @@ _REFUSALS = {
         " it, and return plain tensors from its forward"
     ),
     "clipping": "torch would clip the rows of a lone Tensor, which have no gradients. Pass toro.parameters(x)",
+    "a list of parameters": "torch takes only its own tensors here. Pass toro.parameters([...])",
     "backward hooks": "a module's backward hooks never fire for a Tensor. Call it with x.through(module)",
     "parameter container": "a Tensor would be stored, but neither trained nor saved. Store x.raw",
     "DataParallel": "each device would get the whole Tensor, not a share. Call it with x.through(module)",

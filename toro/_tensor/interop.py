@@ -55,16 +55,16 @@ class Interop(Base):
     ) -> Any:
         plain = unwrap(args)
         options = unwrap(kwargs) if kwargs else {}
-        if plain is args and (not kwargs or options is kwargs):
+        if not torch.compiler.is_dynamo_compiling() and plain is args and (not kwargs or options is kwargs):
             return NotImplemented  # a Tensor in some container that we cannot open would loop for ever
         try:
             result = func(*plain, **options)
         except Exception as error:
             raise explain(error, func, plain, options)
         # What is written to comes back as it was given: `parameter += t` must leave a parameter.
-        if kwargs and kwargs.get("out") is not None and result is options["out"]:
+        if kwargs and isinstance(result, torch.Tensor) and result is options.get("out"):
             return kwargs["out"]
-        if args and result is plain[0] and _is_in_place(func):
+        if args and isinstance(result, torch.Tensor) and result is plain[0] and _is_in_place(func):
             return args[0]
         return wrap_result(result)
 
