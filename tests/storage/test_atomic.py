@@ -1,0 +1,286 @@
+"""A failed or killed save leaves the old version whole, and a save acts like an ordinary write."""
+
+import errno
+import itertools
+import os
+import signal
+import stat
+import time
+
+import pytest
+import torch
+
+import toro
+from tests.storage.support import (
+    FORMATS,
+    listing,
+    lowered_limit,
+    posix_only,
+    same,
+    start_child,
+    wait_for,
+    weights,
+)
+from toro import FormatError, Tensor
+from toro._storage.progress import Progress
+
+pytestmark = [posix_only, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
+
+OLD, NEW = weights(1), weights(2)
+# The shard size of the old save and of the new one.
+CHANGES = list(itertools.product([None, 400], repeat=2))
+
+
+@pytest.fixture(params=["nameless", "named"])
+def temporary_files(request, monkeypatch):
+    """Both ways to stage a file: Linux's, and the one for everywhere else."""
+    if request.param == "named":
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+
+
+def strike_at(step, strike, patch=setattr):
+    """Call `strike` just before or just after a write, sync, link, rename or removal: at the `step`th."""
+    steps = itertools.count()
+
+    def watch(owner, name):
+        real = getattr(owner, name)
+
+        def watched(*args, **kwargs):
+            if next(steps) == step:
+                strike()
+            result = real(*args, **kwargs)
+            if next(steps) == step:
+                strike()
+            return result
+
+        patch(owner, name, watched)
+
+    watch(Progress, "advance")
+    for name in ("fsync", "link", "replace", "unlink"):
+        watch(os, name)
+
+
+def which_version(source):
+    loaded = toro.load(source)
+    assert same(loaded, OLD) or same(loaded, NEW)
+    return "old" if same(loaded, OLD) else "new"
+
+
+@pytest.mark.usefixtures("temporary_files")
+@pytest.mark.parametrize(("before", "after"), CHANGES)
+def test_a_kill_at_any_step_leaves_one_whole_version(tmp_path, before, after):
+    seen = []
+    for step in itertools.count():
+        path = tmp_path / str(step) / "model.safetensors"
+        toro.save(OLD, path, max_shard_size=before)
+
+        def save(step=step, path=path):
+            strike_at(step * 2, lambda: os.kill(os.getpid(), signal.SIGKILL))
+            toro.save(NEW, path, max_shard_size=after)
+
+        code = wait_for(start_child(save))
+        seen.append(which_version(path))
+        assert which_version(path.parent) == seen[-1]
+        for leftover in path.parent.iterdir():
+            if not leftover.name.startswith("model.safetensors"):
+                with pytest.raises(FormatError, match=r"left over|only shard"):
+                    toro.load(leftover)
+        if code == 0:
+            break
+        assert code == -signal.SIGKILL
+    assert [version for version, _ in itertools.groupby(seen)] == ["old", "new"]
+
+
+@pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="needs files without names")
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_child_killed_while_writing_leaves_no_trace(tmp_path, suffix):
+    path, big = tmp_path / f"w{suffix}", torch.zeros(1_000_000)
+    toro.save(OLD["w0"], path)
+    reader, writer = os.pipe()
+
+    def save():
+        strike_at(5, lambda: (os.write(writer, b"!"), time.sleep(60)))
+        toro.save(big, path)
+
+    pid = start_child(save)
+    os.close(writer)
+    assert os.read(reader, 1) == b"!"
+    os.close(reader)
+    os.kill(pid, signal.SIGKILL)
+    assert wait_for(pid) == -signal.SIGKILL
+    assert same(Tensor.load(path), OLD["w0"])
+    assert listing(tmp_path) == [path.name]
+
+
+@pytest.mark.usefixtures("temporary_files")
+@pytest.mark.parametrize(("before", "after"), CHANGES)
+def test_an_interrupt_at_any_step_leaves_one_version_and_no_litter(tmp_path, monkeypatch, before, after):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    for step in itertools.count():
+        path = tmp_path / str(step) / "model.safetensors"
+        toro.save(OLD, path, max_shard_size=before)
+        files = listing(path.parent)
+        try:
+            with monkeypatch.context() as patch:
+                strike_at(step, interrupt, patch.setattr)
+                toro.save(NEW, path, max_shard_size=after)
+            break
+        except KeyboardInterrupt:
+            if which_version(path) == "old":
+                assert listing(path.parent) == files
+    assert step > 10
+
+
+@pytest.mark.usefixtures("temporary_files")
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_full_disk_keeps_the_old_file(tmp_path, suffix):
+    path = tmp_path / f"w{suffix}"
+    toro.save(OLD["w0"], path)
+    with lowered_limit("RLIMIT_FSIZE", 100_000), pytest.raises(OSError, match=path.name) as caught:
+        toro.save(torch.zeros(1_000_000), path)
+    assert caught.value.errno == errno.EFBIG
+    assert same(Tensor.load(path), OLD["w0"])
+    assert listing(tmp_path) == [path.name]
+
+
+@pytest.mark.parametrize("before", [None, 400])
+def test_a_full_disk_in_the_last_shard_keeps_the_old_set(tmp_path, before):
+    toro.save(OLD, tmp_path / "model.safetensors", max_shard_size=before)
+    files = listing(tmp_path)
+    with lowered_limit("RLIMIT_FSIZE", 100_000), pytest.raises(OSError, match=r"model\.safetensors"):
+        toro.save({**NEW, "big": torch.zeros(100_000)}, tmp_path / "model.safetensors", max_shard_size=400)
+    assert same(toro.load(tmp_path), OLD)
+    assert listing(tmp_path) == files
+
+
+def test_a_failed_save_removes_the_folders_it_made(tmp_path):
+    with lowered_limit("RLIMIT_FSIZE", 100_000), pytest.raises(OSError, match=r"w\.pt"):
+        toro.save(torch.zeros(100_000), tmp_path / "a" / "b" / "w.pt")
+    assert listing(tmp_path) == []
+
+
+@pytest.mark.usefixtures("temporary_files")
+@pytest.mark.parametrize(
+    ("shard", "expected"),
+    [(None, ["file", "rename", "folder"]), (400, ["file", "rename", "folder", "rename index", "folder"])],
+)
+def test_data_is_synced_before_its_name_and_the_index_goes_last(tmp_path, monkeypatch, shard, expected):
+    events, synced = [], {}
+    fsync, replace = os.fsync, os.replace
+
+    def watched_fsync(descriptor):
+        status = os.fstat(descriptor)
+        events.append("folder" if stat.S_ISDIR(status.st_mode) else "file")
+        synced[status.st_ino] = status.st_size
+        fsync(descriptor)
+
+    def watched_replace(source, target):
+        assert synced[os.stat(source).st_ino] == os.stat(source).st_size
+        events.append("rename index" if target.endswith(".json") else "rename")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "fsync", watched_fsync)
+    monkeypatch.setattr(os, "replace", watched_replace)
+    toro.save(NEW, tmp_path / "w.safetensors", max_shard_size=shard)
+    assert [event for event, _ in itertools.groupby(events)] == expected
+
+
+def test_a_system_that_cannot_name_a_nameless_file_still_saves(tmp_path, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EPERM, "no hard links here")
+
+    monkeypatch.setattr(os, "link", refuse)
+    toro.save(NEW, tmp_path / "w.safetensors")
+    assert same(toro.load(tmp_path / "w.safetensors"), NEW)
+    assert listing(tmp_path) == ["w.safetensors"]
+
+
+@pytest.mark.parametrize(("first", "second"), [(None, None), (400, 400), (None, 400)])
+def test_two_processes_leave_one_whole_version_and_a_reader_sees_only_whole_ones(tmp_path, first, second):
+    path = tmp_path / "model.safetensors"
+    toro.save(OLD, path)
+
+    def keep_saving(tree, shard):
+        # Slow renames widen the moments in which the two could interleave.
+        replace = os.replace
+        os.replace = lambda source, target: (replace(source, target), time.sleep(0.002))
+        for _ in range(15):
+            toro.save(tree, path, max_shard_size=shard)
+
+    running = {start_child(lambda: keep_saving(OLD, first)), start_child(lambda: keep_saving(NEW, second))}
+    while running:
+        which_version(path)
+        for pid in list(running):
+            done, status = os.waitpid(pid, os.WNOHANG)
+            assert status == 0
+            running -= {done}
+    which_version(path)
+    assert len(listing(tmp_path)) == (1 if path.exists() else 4)
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+@pytest.mark.usefixtures("temporary_files")
+@pytest.mark.parametrize("shard", [None, 400])
+@pytest.mark.parametrize(("umask", "expected"), [(0o022, 0o644), (0o007, 0o660)])
+def test_a_new_file_follows_the_umask(tmp_path, shard, umask, expected):
+    before = os.umask(umask)
+    try:
+        toro.save(NEW, tmp_path / "w.safetensors", max_shard_size=shard)
+    finally:
+        os.umask(before)
+    assert {mode(path) for path in tmp_path.iterdir()} == {expected}
+
+
+@pytest.mark.parametrize(("before", "after"), CHANGES)
+def test_an_existing_files_mode_is_kept(tmp_path, before, after):
+    toro.save(OLD, tmp_path / "w.safetensors", max_shard_size=before)
+    for path in tmp_path.iterdir():
+        path.chmod(0o646)
+    toro.save(NEW, tmp_path / "w.safetensors", max_shard_size=after)
+    assert {mode(path) for path in tmp_path.iterdir()} == {0o646}
+
+
+def test_a_read_only_file_is_not_replaced(tmp_path, monkeypatch):
+    toro.save(OLD, tmp_path / "w.pt")
+    (tmp_path / "w.pt").chmod(0o444)
+    if os.getuid() == 0:  # root may write to any file, so answer as the system does to anyone else
+        monkeypatch.setattr(os, "access", lambda path, _: bool(os.stat(path).st_mode & stat.S_IWUSR))
+    with pytest.raises(PermissionError, match=r"w\.pt"):
+        toro.save(NEW, tmp_path / "w.pt")
+    assert same(toro.load(tmp_path / "w.pt"), OLD)
+
+
+@pytest.mark.parametrize("shard", [None, 400])
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_save_goes_through_a_symlink(tmp_path, shard, exists):
+    real, link = tmp_path / "runs" / "7.safetensors", tmp_path / "latest.safetensors"
+    if exists:
+        toro.save(OLD, real)
+    link.symlink_to("runs/7.safetensors")
+    toro.save(NEW, link, max_shard_size=shard)
+    assert link.is_symlink()
+    assert same(toro.load(real), NEW)
+    assert same(toro.load(link), NEW)
+
+
+@pytest.mark.parametrize("name", ["w.NPY", "a.b.npz", ".pt", "é 重.ckpt", "n" * 240 + ".safetensors"])
+def test_home_is_expanded_folders_are_made_and_the_name_is_kept(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    toro.save(OLD["w0"], f"~/a/b/{name}")
+    assert listing(tmp_path) == ["a", "a/b", f"a/b/{name}"]
+    assert same(Tensor.load(f"~/a/b/{name}"), OLD["w0"])
+
+
+def test_only_regular_files_are_replaced(tmp_path):
+    (tmp_path / "folder.pt").mkdir()
+    os.mkfifo(tmp_path / "pipe.pt")
+    with pytest.raises(IsADirectoryError, match=r"folder\.pt"):
+        toro.save(NEW, tmp_path / "folder.pt")
+    with pytest.raises(OSError, match=r"regular file.*pipe\.pt"):
+        toro.save(NEW, tmp_path / "pipe.pt")
+    assert (tmp_path / "pipe.pt").is_fifo()

@@ -1,0 +1,1 @@
+"""Files of plain torch tensors: formats, detection by content, atomic writes and `hf://` sources."""

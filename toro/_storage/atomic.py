@@ -1,0 +1,175 @@
+"""Replacing files so that a reader, or a crash, sees the old ones or the new ones and nothing between."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+if sys.platform != "win32":
+    import fcntl
+
+PARTIAL = re.compile(r"\.toro-[0-9a-f]{16}\.partial")
+
+_BUFFER = 1 << 18
+# Saves hold the lock for a few renames. Whoever holds it for longer is another program.
+_LOCK_PATIENCE_SECONDS = 10.0
+
+
+def replaceable(path: str) -> os.stat_result | None:
+    """The status of the file at `path`, if there is one. Raises where an ordinary write would."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file", path)
+    if not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+    return status
+
+
+class Staging:
+    """New files in one folder, which is made if need be. A failure removes what was not published."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._made: list[str] = []
+        self._partial: list[str] = []
+
+    def __enter__(self) -> Staging:
+        folder = self.folder
+        while not os.path.lexists(folder):
+            self._made.append(folder)
+            folder = os.path.dirname(folder)
+        try:
+            os.makedirs(self.folder, exist_ok=True)
+            for made in self._made:
+                sync_folder(os.path.dirname(made))
+        except BaseException:
+            self._undo()
+            raise
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if kind is not None:
+            self._undo()
+
+    def _undo(self) -> None:
+        for path in self._partial:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        for folder in self._made:
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+
+    def stage(self, write: Callable[[BinaryIO], object], like: os.stat_result | None) -> str:
+        """Write a file to disk with the mode and owner of `like`, and return its hidden, temporary path."""
+        path = os.path.join(self.folder, f".toro-{os.urandom(8).hex()}.partial")
+        self._partial.append(path)
+        mode = 0o666 if like is None else 0o600
+        # Where it can, the file has no name until it is whole, so a killed process leaves nothing.
+        nameless = _open_nameless(self.folder, mode)
+        if nameless is None:
+            _fill(_open_named(path, mode), write, like).close()
+            return path
+        with _fill(nameless, write, like) as file:
+            try:
+                os.link(f"/proc/self/fd/{nameless}", path, src_dir_fd=nameless, follow_symlinks=True)
+            except OSError:
+                file.seek(0)
+                _fill(_open_named(path, mode), lambda copy: shutil.copyfileobj(file, copy), like).close()
+            else:
+                os.fsync(nameless)  # its count of links
+        return path
+
+
+def _open_nameless(folder: str, mode: int) -> int | None:
+    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
+    return None
+
+
+def _open_named(path: str, mode: int) -> int:
+    return os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR | getattr(os, "O_BINARY", 0), mode)
+
+
+def _fill(descriptor: int, write: Callable[[BinaryIO], object], like: os.stat_result | None) -> BinaryIO:
+    file = open(descriptor, "r+b", buffering=_BUFFER)  # noqa: SIM115
+    try:
+        if like is not None and sys.platform != "win32":
+            # Only root may give a file away, and some file systems have neither owners nor modes.
+            for user, group in ((-1, like.st_gid), (like.st_uid, -1)):
+                with contextlib.suppress(OSError):
+                    os.fchown(descriptor, user, group)
+            with contextlib.suppress(OSError):
+                os.fchmod(descriptor, stat.S_IMODE(like.st_mode))
+        write(file)
+        file.flush()
+        os.fsync(descriptor)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            file.close()
+        raise
+    return file
+
+
+@contextlib.contextmanager
+def _opened_folder(folder: str) -> Iterator[int | None]:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # Windows, or a folder that may be written but not listed
+        yield None
+        return
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def sync_folder(folder: str) -> None:
+    """Make the folder's renames and removals survive a loss of power."""
+    with _opened_folder(folder) as descriptor:
+        try:
+            if descriptor is not None:
+                os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+                raise
+
+
+@contextlib.contextmanager
+def locked(folder: str) -> Iterator[None]:
+    """Keep other saves from switching files in `folder`, where its file system has locks."""
+    with _opened_folder(folder) as descriptor:
+        held = descriptor is not None and _lock(descriptor)
+        try:
+            yield
+        finally:
+            # Closing is not enough: a process forked meanwhile shares the lock.
+            if held and descriptor is not None:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def _lock(descriptor: int) -> bool:
+    deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.002)
+        except OSError:
+            return False
+        else:
+            return True
+    return False

@@ -1,0 +1,124 @@
+"""Random access to the bytes of a file, on disk or behind a file object."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import threading
+from typing import IO, Any
+
+from toro._storage.failures import format_error
+
+
+class Blob:
+    """The bytes of `file` from its current position to its end."""
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self.name = name
+        self._file = file
+        self._start = file.tell()
+        file.seek(0, os.SEEK_END)
+        self.size = file.tell() - self._start
+        self._lock = threading.Lock()
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Up to `size` bytes: fewer where the file ends."""
+        buffer = bytearray(max(0, min(size, self.size - offset)))
+        self.read_into(memoryview(buffer), offset)
+        return bytes(buffer)
+
+    def read_into(self, view: memoryview, offset: int) -> None:
+        """Fill all of `view`. Several threads may do so at once."""
+        while view:
+            count = self._read_some(view, offset)
+            if count == len(view):
+                return
+            if not count:
+                raise format_error(f"{self.name} was truncated while it was being read.")
+            view, offset = view[count:], offset + count
+
+    def _read_some(self, view: memoryview, offset: int) -> int:
+        with self._lock:
+            self._file.seek(self._start + offset)
+            data = self._file.read(min(len(view), 1 << 20))
+        view[: len(data)] = data
+        return len(data)
+
+    def mapping(self) -> mmap.mmap | None:
+        """A copy-on-write map of the whole file, if it can have one."""
+        return None
+
+    def close(self) -> None:
+        """Let go of the file. A caller's file object stays open, and goes back to where it was."""
+        self._file.seek(self._start)
+
+
+class DiskBlob(Blob):
+    """A file on disk, opened once, so that replacing it under its name does not mix two versions."""
+
+    def __init__(self, path: str, name: str) -> None:
+        super().__init__(open(path, "rb", buffering=0), name)  # noqa: SIM115
+        self._path = path
+        self._identity = self._identify()
+        self._map: mmap.mmap | None = None
+
+    def _identify(self) -> tuple[int, int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def _descriptor(self) -> int:
+        """The open file. One that was closed to save descriptors is opened again, if it is the same."""
+        with self._lock:
+            if self._file.closed:
+                self._file = open(self._path, "rb", buffering=0)  # noqa: SIM115
+                if self._identify() != self._identity:
+                    self._file.close()
+                    raise format_error(f"{self.name} was replaced while it was being read.")
+            return self._file.fileno()
+
+    def _read_some(self, view: memoryview, offset: int) -> int:
+        descriptor = self._descriptor()
+        if hasattr(os, "preadv"):
+            return os.preadv(descriptor, [view], offset)
+        return super()._read_some(view, offset)
+
+    def mapping(self) -> mmap.mmap:
+        if self._map is None:
+            self._map = mmap.mmap(self._descriptor(), 0, access=mmap.ACCESS_COPY)
+        return self._map
+
+    def close(self) -> None:
+        self._file.close()
+        self._map = None  # tensors keep it alive
+
+
+class Cursor(io.RawIOBase):
+    """A `Blob` as a file object with a position of its own, for zipfile and `torch.load`."""
+
+    def __init__(self, blob: Blob) -> None:
+        self.blob = blob
+        self.position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self.position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence != os.SEEK_SET:
+            offset += self.blob.size if whence == os.SEEK_END else self.position
+        if offset < 0:
+            raise OSError("a position before the start of the file")
+        self.position = offset
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)[: max(0, self.blob.size - self.position)]
+        self.blob.read_into(view, self.position)
+        self.position += len(view)
+        return len(view)

@@ -1,0 +1,91 @@
+"""Telling a file's format from its content, and saying what it is when it is not weights."""
+
+from __future__ import annotations
+
+import re
+
+from toro._storage.archive import Archive
+from toro._storage.blob import Blob
+from toro._storage.failures import format_error, truncated
+from toro._storage.formats import npy, npz, pt_reading, pt_truncation, safetensors
+from toro._storage.formats.zip_reading import NOTES_MEMBER, NoDirectory, Zip
+
+_LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+_SNIFF = 512
+_OTHERS = {
+    b"\x1f\x8b": "gzip-compressed. Decompress it first",
+    b"\x28\xb5\x2f\xfd": "zstd-compressed. Decompress it first",
+    b"\xfd7zXZ": "xz-compressed. Decompress it first",
+    b"GGUF": "a GGUF file, which toro does not read",
+    b"\x89HDF": "an HDF5 file, which toro does not read",
+    **{
+        bytes([0x80, protocol]): "a plain Python pickle, not a file of torch.save. toro does not unpickle it"
+        for protocol in range(2, 6)
+    },
+}
+
+
+def _is_safetensors(opening: bytes) -> bool:
+    # Text has no zero byte; a header's length has several. Failing that, the header's own opening tells.
+    if opening[8:9] != b"{":
+        return False
+    return b"\0" in opening[4:8] or (opening[9:10] == b'"' and not opening[:8].strip().startswith(b"{"))
+
+
+def is_json(blob: Blob) -> bool:
+    opening = blob.read(0, _SNIFF)
+    return opening.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and b"\0" not in opening[:8]
+
+
+def open_blob(blob: Blob, verify: bool) -> Archive:
+    """Read the description of one file of tensors."""
+    opening = blob.read(0, _SNIFF)
+    if opening.startswith(npy.MAGIC):
+        return npy.read(blob)
+    if opening.startswith((b"PK\3\4", b"PK\5\6")) and opening[4:9] != b"\0\0\0\0{":
+        return _open_zip(blob, verify)
+    if opening.startswith(b"\x80") and _LEGACY_MAGIC in opening[:24]:
+        return pt_reading.read_legacy(blob)
+    if _is_safetensors(opening):
+        return safetensors.read(blob, verify)
+    raise _not_weights(blob, opening)
+
+
+def _open_zip(blob: Blob, verify: bool) -> Archive:
+    try:
+        archive = Zip(blob)
+    except NoDirectory:
+        raise pt_truncation.of_zip(blob) from None
+    names = list(archive.members)
+    folder = names[0].partition("/")[0] + "/" if names else ""
+    if folder + "data.pkl" in archive.members:
+        return pt_reading.read_zip(archive, folder, verify)
+    if not names or any(name.endswith(".npy") or name == NOTES_MEMBER for name in names):
+        return npz.read(archive, verify)
+    raise format_error(f"{blob.name} is a zip archive, but neither torch's nor numpy's. Unpack it first.")
+
+
+def _not_weights(blob: Blob, opening: bytes) -> Exception:
+    name = blob.name
+    if not opening:
+        return format_error(f"{name} is empty (0 bytes).")
+    if opening.startswith(b"version https://git-lfs"):
+        return format_error(
+            f"{name} is a Git LFS pointer ({blob.size} bytes), not the weights. Run `git lfs pull`."
+        )
+    if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|html|head|body|\?xml)", opening, re.IGNORECASE):
+        return format_error(
+            f"{name} is an HTML page, not weights. The download probably fetched a page about the file,"
+            " or an error or sign-in page."
+        )
+    if blob.size < 9:
+        return truncated(name, blob.size, 10, exactly=False)
+    for magic, what in _OTHERS.items():
+        if opening.startswith(magic):
+            return format_error(f"{name} is {what}.")
+    if not opening.strip(b"\0"):
+        return format_error(f"{name} starts with nothing but zeros. It was probably never finished.")
+    return format_error(
+        f"{name} has an unknown format: it starts with {opening[:16]!r}."
+        " toro reads safetensors, torch.save files, .npy, .npz and shard indexes."
+    )

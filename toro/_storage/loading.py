@@ -1,0 +1,52 @@
+"""Loading a source's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from toro._devices import DeviceLike, absent, as_device, is_present
+from toro._storage.archive import Stored, Unreadable
+from toro._storage.failures import format_error, listing
+from toro._storage.reading import read_tree
+from toro._storage.sources import open_source
+from toro._storage.tree import leaves
+
+
+def load_tree(
+    source: Any, device: DeviceLike | None, keys: Iterable[Any] | None, mmap: bool, verify: bool
+) -> dict[Any, Any]:
+    place = _present(device)
+    if keys is not None:
+        keys = [keys] if isinstance(keys, (str, int)) else list(keys)
+    with open_source(source, keys, verify=verify) as archive:
+        return dict(read_tree(archive.tree, archive.name, device=place, mmap=mmap, verify=verify))
+
+
+def load_one(source: Any, key: str | None, device: DeviceLike | None) -> torch.Tensor:
+    """The tensor called `key`, or the only one there is."""
+    if isinstance(key, torch.device):
+        key, device = None, key  # `Tensor.load(path, Cpu)`, as the factories take it
+    place = _present(device)
+    with open_source(source, None if key is None else [key]) as archive:
+        found = {
+            name: leaf for name, leaf in leaves(archive.tree).items() if type(leaf) in (Stored, Unreadable)
+        }
+        if not found:
+            raise format_error(f"{archive.name} holds no tensor{'' if key is None else f' under {key!r}'}.")
+        if len(found) > 1:
+            raise format_error(
+                f"{archive.name} holds {len(found):,} tensors{'' if key is None else f' under {key!r}'}."
+                f" Pass key= with one of {listing(found)}, or use toro.load for all of them."
+            )
+        [tensor] = read_tree(found, archive.name, device=place).values()
+        return tensor  # type: ignore[no-any-return]
+
+
+def _present(device: DeviceLike | None) -> torch.device | None:
+    place = as_device(device)
+    if place is not None and not is_present(place):
+        raise absent(place, "load: ")
+    return place

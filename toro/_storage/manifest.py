@@ -1,0 +1,139 @@
+"""What toro notes beside the tensors, the same in every format: strings under names that start `toro.`.
+
+docs/persistence.md specifies them. Files written under version 1 must open for ever.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from toro._storage.failures import Unsavable, damaged, format_error
+from toro._storage.memory import require_values, tie_of
+from toro._storage.tree import walk
+
+PREFIX = "toro."
+VERSION = "toro.version"
+LAYOUT = "toro.layout"
+SAVE_ID = "toro.id"
+SHARD = "toro.shard"
+CHECKSUMS = "toro.crc32"
+HEADER_CHECKSUM = "toro.header_crc32"
+IMPLIED = "toro.implied"
+_NOTES = frozenset({VERSION, LAYOUT, SAVE_ID, SHARD, CHECKSUMS, HEADER_CHECKSUM, IMPLIED})
+
+CURRENT = "1"
+
+_MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "dict", Counter: "counter"}
+_SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple"}
+
+
+@dataclass
+class Flat:
+    """A tree as formats without nesting hold it."""
+
+    tensors: dict[str, torch.Tensor]
+    """Each distinct tensor, under the first name it has."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """The layout, unless `tensors` is all there is to the tree."""
+
+
+def flatten(tree: dict[Any, Any]) -> Flat:
+    """Split `tree` into distinct tensors and the layout that puts them back."""
+    tensors: dict[str, torch.Tensor] = {}
+    first_names: dict[Hashable, str] = {}
+    stored_as: dict[int, str] = {}
+    for name, (_, leaf) in walk(tree, reserved=["__metadata__"]).items():
+        if isinstance(leaf, torch.Tensor):
+            require_values(name, leaf)
+            first = stored_as[id(leaf)] = first_names.setdefault(tie_of(leaf), name)
+            tensors.setdefault(first, leaf)
+    if list(tensors) == list(tree):
+        return Flat(tensors)
+    return Flat(tensors, {LAYOUT: json.dumps(_encode(tree, stored_as, ""), separators=(",", ":"))})
+
+
+def _encode(node: Any, stored_as: dict[int, str], name: str) -> Any:
+    kind = type(node)
+    if node is None or kind is bool or kind is int or kind is str:
+        return node
+    if kind is float:
+        return {"float": repr(node)}  # JSON has no infinity
+    if id(node) in stored_as:
+        return {"tensor": stored_as[id(node)]}
+    prefix = name + "." if name else ""
+    if kind in _SEQUENCES:
+        return {_SEQUENCES[kind]: [_encode(item, stored_as, f"{prefix}{i}") for i, item in enumerate(node)]}
+    if kind in _MAPPINGS:
+        return {
+            _MAPPINGS[kind]: [
+                [_encode(key, {}, f"{prefix}{key}"), _encode(item, stored_as, f"{prefix}{key}")]
+                for key, item in node.items()
+            ]
+        }
+    raise Unsavable(
+        f"{name!r} is of type {kind.__name__}, and this format holds only tensors, numbers, strings, None,"
+        " lists, tuples and dicts. Convert it, or save to one .pt file, which holds more"
+    )
+
+
+def unflatten(stored: dict[str, Any], notes: Mapping[str, str], file: str) -> dict[Any, Any]:
+    """The tree that `flatten` was given, with the items of `stored` in place of its tensors."""
+    if LAYOUT not in notes:
+        return stored
+    used = set()
+
+    def find(name: str) -> Any:
+        used.add(name)
+        return stored[name]
+
+    try:
+        tree = _decode(json.loads(notes[LAYOUT]), find)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        tree = None
+    if type(tree) is not dict or len(used) != len(stored):
+        raise damaged(file, "its layout does not match its tensors")
+    return tree
+
+
+def _decode(node: Any, find: Callable[[str], Any]) -> Any:
+    if not isinstance(node, (dict, list)):
+        return node
+    [(tag, content)] = node.items()  # type: ignore[union-attr]
+    if tag == "tensor":
+        return find(content)
+    if tag == "float":
+        return float(content)
+    if tag in ("dict", "counter"):
+        items = {_decode(key, find): _decode(item, find) for key, item in content}
+        return Counter(items) if tag == "counter" else items
+    return {"list": list, "tuple": tuple}[tag](_decode(item, find) for item in content)
+
+
+def split_notes(entries: Any, file: str) -> tuple[dict[str, str], dict[str, str]]:
+    """A file's metadata as the user's entries and toro's notes, once the version is known to be readable."""
+    if not isinstance(entries, dict) or not all(type(value) is str for value in entries.values()):
+        raise damaged(file, "its metadata is not a mapping of strings")
+    notes = {key: value for key, value in entries.items() if key in _NOTES}
+    version = notes.get(VERSION, "")
+    if notes and version != CURRENT:
+        if not version.isdecimal() or version == "0":
+            raise damaged(file, "its format version is unreadable")
+        raise format_error(
+            f"{file} has toro's format version {version}, and this release reads up to {CURRENT}."
+            " Upgrade toro."
+        )
+    hidden = _NOTES | {notes.get(IMPLIED)}
+    return {key: value for key, value in entries.items() if key not in hidden}, notes
+
+
+def require_utf8(text: str, what: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Unsavable(f"the {what} {text!r} is not valid Unicode") from None

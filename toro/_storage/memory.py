@@ -1,0 +1,96 @@
+"""A tensor's values as bytes."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Hashable, Iterator
+
+import torch
+
+from toro._storage.failures import Unsavable
+
+# Small enough that a checksum and a system call share one trip through the processor's cache.
+CHUNK = 1 << 19
+_LARGEST_COPY = 1 << 22
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+class _Window(ctypes.c_ubyte * sys.maxsize):  # type: ignore[misc]
+    """Memory from some address on. One type serves all lengths, since making a type is slow."""
+
+    owner: torch.Tensor
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, which the view keeps alive.
+
+    `numpy()` would refuse half of the dtypes, and leave the tensor unable to resize.
+    """
+    window = _Window.from_address(tensor.data_ptr())
+    window.owner = tensor
+    return memoryview(window).cast("B")[: tensor.nbytes]
+
+
+def chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """The values in row-major order. Where they must be copied, that is done a few megabytes at a time."""
+    size = tensor.nbytes
+    if not size:
+        return
+    if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+        view = bytes_of(tensor)
+        for start in range(0, size, CHUNK):
+            yield view[start : start + CHUNK]
+    elif size <= _LARGEST_COPY:
+        # Some dtypes have no kernel for copying, and integers keep the bits of a NaN.
+        plain = tensor.detach().resolve_conj().resolve_neg().view(_SAME_SIZE[tensor.itemsize])
+        yield from chunks(plain.cpu().contiguous())
+    else:
+        tensor = tensor.detach()
+        rows = _LARGEST_COPY * len(tensor) // size
+        for part in tensor.split(rows) if rows else tensor.unbind():
+            yield from chunks(part)
+
+
+def tie_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are the same view of the same memory."""
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        return id(tensor)
+    address = tensor.data_ptr()
+    if not address:
+        return id(tensor)
+    flags = tensor.is_conj(), tensor.is_neg()
+    return address, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, flags
+
+
+def require_values(name: str, tensor: torch.Tensor) -> None:
+    """Refuse a tensor whose values cannot be read from its own memory."""
+    kind = type(tensor)
+    if kind is not torch.Tensor and kind is not torch.nn.Parameter:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Unsavable(f"{name!r} belongs to a lazy module and has no values yet. Run the model once")
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise Unsavable(f"{name!r} is a {kind.__name__}. Convert it to a plain tensor")
+    if tensor.is_meta:
+        raise Unsavable(f"{name!r} is on the meta device, so it has no values")
+    if tensor.is_nested:
+        raise Unsavable(f"{name!r} is a nested tensor. Save the parts that unbind() gives")
+    if tensor.layout is torch.strided:
+        try:
+            held = tensor.untyped_storage().nbytes()
+            present = tensor.data_ptr() and held >= _extent(tensor)
+        except RuntimeError:  # inside vmap or grad
+            present = False
+        if not present and tensor.numel():
+            raise Unsavable(f"{name!r} has no memory of its own to read values from")
+    elif tensor.is_mkldnn:
+        raise Unsavable(f"{name!r} has the mkldnn layout. Call to_dense() on it")
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    """How far into its storage a tensor reaches, in bytes."""
+    if tensor.is_contiguous():
+        count = tensor.numel()
+    else:
+        count = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (int(tensor.storage_offset()) + count) * tensor.itemsize

@@ -1,0 +1,66 @@
+"""A progress line for saves and loads that take long."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+
+_QUIET_SECONDS = 1.0
+_REDRAW_SECONDS = 0.2
+_WIDTH = 20
+
+
+def human_size(size: float) -> str:
+    """A number of bytes in decimal units.
+
+    >>> human_size(999), human_size(352_800_000)
+    ('999 B', '352.8 MB')
+    """
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.95:
+            return f"{size:.{unit != 'B':d}f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def _is_watched() -> bool:
+    stream = sys.stderr
+    return stream is not None and (type(stream).__module__.startswith("ipykernel") or stream.isatty())
+
+
+class Progress:
+    """Counts bytes, and shows the count on a terminal or in a notebook once a second has passed."""
+
+    def __init__(self, verb: str, name: str, total: int) -> None:
+        self._label = f"{verb} {os.path.basename(name)[-30:]}"
+        self._total = max(total, 1)
+        self._done = 0
+        self._next = time.monotonic() + _QUIET_SECONDS
+        self._drawn = 0
+
+    def __enter__(self) -> Progress:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._drawn:
+            self._show(" " * self._drawn + "\r")
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        now = time.monotonic()
+        if now >= self._next:
+            self._next = now + _REDRAW_SECONDS
+            share = min(1.0, self._done / self._total)
+            bar = "#" * round(share * _WIDTH)
+            line = f"{self._label} [{bar:<{_WIDTH}}] {share:4.0%} of {human_size(self._total)}"
+            self._drawn = len(line)
+            self._show(line)
+
+    def _show(self, text: str) -> None:
+        # A terminal that has gone away must not cost a save.
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            if _is_watched():
+                sys.stderr.write("\r" + text)
+                sys.stderr.flush()

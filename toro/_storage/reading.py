@@ -1,0 +1,201 @@
+"""Reading the tensors of an archive, and checking them on the way."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from toro._storage.archive import Span, Stored, Unreadable
+from toro._storage.blob import DiskBlob
+from toro._storage.failures import damaged, format_error
+from toro._storage.formats.zip_reading import ZIP_ERRORS
+from toro._storage.memory import CHUNK, bytes_of
+from toro._storage.progress import Progress
+from toro._storage.tree import map_leaves
+
+# The share of a span that one thread reads at a time.
+_PIECE = 1 << 22
+# How much is held in host memory on the way to another device.
+_BATCH = 1 << 28
+_MOST_THREADS = 4
+
+# A span, and the memory that it goes to. Without memory it is only checked.
+Job = tuple[Span, memoryview | None]
+
+
+def read_tree(
+    tree: Any, name: str, *, device: torch.device | None = None, mmap: bool = False, verify: bool = True
+) -> Any:
+    """`tree` with a tensor in place of each `Stored`."""
+    wanted = _stored_in(tree)
+    tensors: dict[Stored, torch.Tensor] = {}
+    moves = device is not None and device.type != "cpu"
+    with Progress("Loading", name, sum(stored.nbytes for stored in wanted)) as progress:
+        for batch in _batches(wanted) if moves else [wanted]:
+            for stored, tensor in zip(batch, _read(batch, mmap, verify, progress), strict=True):
+                tensors[stored] = tensor.to(device) if moves else tensor
+    return map_leaves(tree, lambda leaf: tensors[leaf] if type(leaf) is Stored else leaf)
+
+
+def check_tree(tree: Any, name: str) -> None:
+    """Raise if the data of a tensor in `tree` does not match its checksum. Nothing is kept in memory."""
+    check_spans({stored.data: None for stored in _stored_in(tree) if isinstance(stored.data, Span)}, name)
+
+
+def check_spans(spans: Iterable[Span], name: str) -> None:
+    jobs: list[Job] = [(span, None) for span in spans]
+    with Progress("Checking", name, sum(span.size for span, _ in jobs)) as progress:
+        _run(jobs, True, progress)
+
+
+def _stored_in(tree: Any) -> list[Stored]:
+    found: dict[Stored, None] = {}
+
+    def note(leaf: Any) -> None:
+        if type(leaf) is Stored:
+            found[leaf] = None
+        elif type(leaf) is Unreadable:
+            raise format_error(leaf.reason)
+
+    map_leaves(tree, note)
+    return list(found)
+
+
+def _batches(wanted: list[Stored]) -> Iterator[list[Stored]]:
+    batch: list[Stored] = []
+    size = 0
+    for stored in wanted:
+        batch.append(stored)
+        size += stored.nbytes
+        if size >= _BATCH:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _read(wanted: list[Stored], mmap: bool, verify: bool, progress: Progress) -> list[torch.Tensor]:
+    owners: dict[Span, torch.Tensor] = {}
+    jobs: list[Job] = []
+    tensors = []
+    for stored in wanted:
+        span = stored.data
+        if not isinstance(span, Span):
+            tensors.append(span)
+            continue
+        owner = owners.get(span)
+        if owner is None:
+            owner = _mapped(stored, span) if mmap else None
+            if owner is not None:
+                jobs.append((span, None))
+            elif stored.strides is None:
+                owner = owners[span] = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+                jobs.append((span, bytes_of(owner)))
+                tensors.append(owner)
+                continue
+            else:
+                owner = torch.empty(span.size, dtype=torch.uint8, device="cpu")
+                jobs.append((span, bytes_of(owner)))
+            owners[span] = owner
+        view = torch.empty(0, dtype=stored.dtype, device="cpu")
+        tensors.append(view.set_(owner.untyped_storage(), stored.start, stored.shape, stored.strides or ()))
+    _run(jobs, verify, progress)
+    for stored, tensor in zip(wanted, tensors, strict=True):
+        if stored.swapped:
+            tensor.untyped_storage().byteswap(tensor.dtype)
+    return tensors
+
+
+def _mapped(stored: Stored, span: Span) -> torch.Tensor | None:
+    """The span's bytes in place, if they can be computed on where they lie."""
+    if not span.size or span.inflate or stored.swapped or span.offset % stored.dtype.itemsize:
+        return None
+    mapping = span.blob.mapping()
+    if mapping is None:
+        return None
+    return torch.frombuffer(mapping, dtype=torch.uint8, count=span.size, offset=span.offset)
+
+
+def _run(jobs: list[Job], verify: bool, progress: Progress) -> None:
+    by_file: dict[Any, list[Job]] = {}
+    for job in jobs:
+        by_file.setdefault(job[0].blob, []).append(job)
+    for blob, group in by_file.items():
+        large = []
+        for span, view in group:
+            check = verify and span.crc is not None
+            if view is None and not check:
+                continue
+            if span.inflate:
+                _inflate(span, view, progress)
+            elif span.size > CHUNK:
+                large.append((span, view, check))
+            else:
+                crc = _read_piece(span, view, check, 0, span.size, span.seed)
+                if check and crc != span.crc:
+                    raise _mismatch(span)
+                progress.advance(span.size)
+        if large:
+            _read_large(large, _MOST_THREADS if isinstance(blob, DiskBlob) else 1, progress)
+        if len(by_file) > 1:
+            blob.close()  # a set may have more shards than a process may have open files
+
+
+def _read_large(jobs: list[tuple[Span, memoryview | None, bool]], threads: int, progress: Progress) -> None:
+    """Read in threads: page faults and checksums, not the disk, limit a single one."""
+    pool = ThreadPoolExecutor(min(threads, os.cpu_count() or 1))
+    try:
+        started = [
+            [
+                (size, pool.submit(_read_piece, span, view, check, start, size, 0))
+                for start in range(0, span.size, _PIECE)
+                for size in [min(_PIECE, span.size - start)]
+            ]
+            for span, view, check in jobs
+        ]
+        for (span, _, check), pieces in zip(jobs, started, strict=True):
+            crc = span.seed
+            for size, piece in pieces:
+                crc = crc32_combine(crc, piece.result(), size)
+                progress.advance(size)
+            if check and crc != span.crc:
+                raise _mismatch(span)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _read_piece(span: Span, view: memoryview | None, check: bool, start: int, size: int, crc: int) -> int:
+    scratch = memoryview(bytearray(min(size, CHUNK))) if view is None else view
+    for position in range(start, start + size, CHUNK):
+        end = min(position + CHUNK, start + size)
+        chunk = scratch[: end - position] if view is None else view[position:end]
+        span.blob.read_into(chunk, span.offset + position)
+        if check:
+            crc = crc32(chunk, crc)
+    return crc
+
+
+def _inflate(span: Span, view: memoryview | None, progress: Progress) -> None:
+    """Read a compressed span. zipfile checks its CRC on reaching the end."""
+    assert span.inflate is not None
+    try:
+        with span.inflate() as stream:
+            stream.read(span.offset)
+            for position in range(0, span.size, CHUNK):
+                size = min(CHUNK, span.size - position)
+                data = stream.read(size)
+                if len(data) != size:
+                    raise EOFError
+                if view is not None:
+                    view[position : position + size] = data
+                progress.advance(size)
+    except ZIP_ERRORS as error:
+        raise _mismatch(span) from error
+
+
+def _mismatch(span: Span) -> Exception:
+    return damaged(span.blob.name, f"the data of {span.name!r} does not match its checksum")

@@ -1,0 +1,152 @@
+"""Saving a tree of tensors: every check first, then the writing."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+import torch
+
+from toro._errors import ToroError, blend
+from toro._storage import folders, manifest
+from toro._storage.archive import LONE_NAME
+from toro._storage.failures import Unsavable, format_error
+from toro._storage.formats import npy, npz, pt_writing, safetensors
+from toro._storage.formats.pt_writing import tensors_within
+from toro._storage.formats.writer import Writer
+from toro._storage.index import Index
+from toro._storage.publishing import publish
+
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def save_tree(
+    tree: torch.Tensor | dict[Any, Any],
+    path: Any,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | str | None = None,
+    fortran_order: bool = False,
+) -> None:
+    """Save a tensor, or dicts, lists and tuples of tensors and plain values, in the format of the suffix."""
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise blend(ToroError, TypeError)(f"save: the path is a str or a Path, not {type(path).__name__}.")
+    given = os.fsdecode(path)
+    limit = None if max_shard_size is None else parse_size(max_shard_size)
+    target = os.path.realpath(os.path.expanduser(given))
+    try:
+        suffix = _suffix(given)
+        entries = _checked_metadata(metadata)
+        if fortran_order and suffix not in (".npy", ".npz"):
+            raise Unsavable("only .npy and .npz have a Fortran order")
+        plan = None if limit is None else _plan_shards(tree, target, suffix, entries, limit)
+        if plan is None:
+            plan = {os.path.basename(target): _prepare(tree, suffix, entries, bool(fortran_order))}, None
+    except Unsavable as reason:
+        raise format_error(f"cannot save {given}: {reason}.") from None
+    try:
+        publish(target, *plan)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        # The failure names a temporary file, or none.
+        raise OSError(error.errno, error.strerror, given) from error
+
+
+def parse_size(size: int | str) -> int:
+    """A number of bytes.
+
+    >>> parse_size("1.5GB"), parse_size("2 KiB"), parse_size(100)
+    (1500000000, 2048, 100)
+    """
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
+    count = int(Decimal(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""]) if match else 0
+    if count < 1:
+        raise blend(ToroError, ValueError)(
+            f'max_shard_size is a positive number of bytes, or a size such as "5GB", not {size!r}.'
+        )
+    return count
+
+
+def _suffix(path: str) -> str:
+    if re.match(r"\w\w+://", path):
+        raise Unsavable("toro saves only to local files")
+    for suffix in folders.SUFFIXES:
+        if path.lower().endswith(suffix):
+            return suffix
+    raise Unsavable(f"the file name must end in the suffix of a format: {', '.join(folders.SUFFIXES)}")
+
+
+def _checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, Mapping):
+        raise Unsavable(f"metadata is a mapping of strings, not {type(metadata).__name__}")
+    for key, value in metadata.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise Unsavable(
+                f"metadata maps strings to strings, not {key!r} to {value!r}. Use str or json.dumps"
+            )
+        if key.startswith(manifest.PREFIX):
+            raise Unsavable(f"the metadata key {key!r} starts with {manifest.PREFIX!r}, which is toro's own")
+        manifest.require_utf8(key, "metadata key")
+        manifest.require_utf8(value, "metadata value")
+    return dict(metadata)
+
+
+def _named(tree: torch.Tensor | dict[Any, Any]) -> dict[Any, Any]:
+    return tree if isinstance(tree, dict) else {LONE_NAME: tree}
+
+
+def _prepare(
+    tree: torch.Tensor | dict[Any, Any], suffix: str, metadata: dict[str, str], fortran_order: bool
+) -> Writer:
+    if suffix in folders.TORCH_SUFFIXES:
+        return pt_writing.prepare(tree, metadata)
+    if suffix == ".safetensors":
+        return safetensors.prepare(manifest.flatten(_named(tree)), metadata)
+    if suffix == ".npz":
+        return npz.prepare(manifest.flatten(_named(tree)), metadata, fortran_order)
+    if isinstance(tree, dict):
+        raise Unsavable(".npy holds one tensor and no names. Save to .npz")
+    if metadata:
+        raise Unsavable(".npy has no room for metadata. Save to .npz")
+    return npy.prepare(tree, fortran_order)
+
+
+def _plan_shards(
+    tree: torch.Tensor | dict[Any, Any], target: str, suffix: str, metadata: dict[str, str], limit: int
+) -> tuple[dict[str, Writer], bytes | None] | None:
+    """The shards and their index, or `None` if everything fits in one file."""
+    if suffix in (".npy", ".npz"):
+        raise Unsavable("numpy's formats have no shards. Save to .safetensors")
+    flat = manifest.flatten(_named(tree))
+    groups: list[dict[str, torch.Tensor]] = []
+    total = filled = 0
+    for name, tensor in flat.tensors.items():
+        dense = tensor.layout is torch.strided
+        size = tensor.nbytes if dense else sum(part.nbytes for part in tensors_within(tensor.detach()))
+        if not groups or filled + size > limit:
+            groups.append({})
+            filled = 0
+        groups[-1][name] = tensor
+        filled += size
+        total += size
+    if len(groups) < 2:
+        return None
+    save_id = os.urandom(8).hex()
+    stem = os.path.splitext(os.path.basename(target))[0].lstrip(".")
+    stem = "".join(letter if letter.isprintable() and letter not in "\\:" else "_" for letter in stem)
+    files: dict[str, Writer] = {}
+    weight_map: dict[str, str] = {}
+    for number, group in enumerate(groups, 1):
+        name = f"{stem}-{save_id}-{number:05d}-of-{len(groups):05d}{suffix}"
+        notes = {manifest.SAVE_ID: save_id, manifest.SHARD: f"{number} of {len(groups)}"}
+        if suffix == ".safetensors":
+            files[name] = safetensors.prepare(manifest.Flat(group, notes), metadata)
+        else:
+            files[name] = pt_writing.prepare(group, notes | metadata)
+        weight_map |= dict.fromkeys(group, name)
+    return files, Index(weight_map, {manifest.SAVE_ID: save_id, **flat.notes}).encode(total)

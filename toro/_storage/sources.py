@@ -1,0 +1,154 @@
+"""From whatever names a source to an open archive."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import io
+import os
+import posixpath
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from toro._errors import FormatError, ToroError, blend
+from toro._storage import atomic, folders, hub, index, manifest
+from toro._storage.archive import Archive
+from toro._storage.blob import Blob, DiskBlob
+from toro._storage.failures import format_error
+from toro._storage.formats.detection import is_json, open_blob
+from toro._storage.shards import open_shards
+from toro._storage.tree import select
+
+_ATTEMPTS = 20
+
+
+def open_source(
+    source: Any,
+    keys: Sequence[Any] | None = None,
+    *,
+    verify: bool = True,
+    headers_only: bool = False,
+    lone_shard: bool = False,
+) -> Archive:
+    """Open a file, folder, shard index, file object or `hf://` address, narrowed to `keys` if given.
+
+    `headers_only` promises that the data is not wanted, so it need not be downloaded.
+    `lone_shard` accepts one shard of a set, which otherwise could pass for all of the weights.
+    """
+    finish = functools.partial(_open_entry, keys=keys, verify=verify, lone_shard=lone_shard)
+    if not isinstance(source, (str, bytes, os.PathLike)):
+        return finish(_file_object(source), None)
+    if isinstance(source, bytes) and b"\0" in source:
+        raise blend(ToroError, TypeError)("bytes are taken as a path. Wrap a file's contents in io.BytesIO.")
+    path = os.fsdecode(source)
+    if path.startswith(hub.SCHEME):
+        repository, file = hub.parse(path, headers_only)
+        blob, file = repository.open_entry(file)
+        return finish(blob, lambda shard: repository.open(posixpath.join(posixpath.dirname(file), shard)))
+    if re.match(r"\w\w+://", path):
+        raise blend(ToroError, ValueError)(
+            f"{path} is not a source that toro opens. Download it, or pass a binary file object;"
+            " a model on the Hub is hf://owner/name."
+        )
+    return _open_path(os.path.expanduser(path), finish)
+
+
+def _open_path(path: str, finish: Callable[..., Archive]) -> Archive:
+    # A save removes the files that it replaces, perhaps just as they are being opened: then start again.
+    attempts = 0
+    while True:
+        before = _version(path)
+        try:
+            entry = _entry_point(path)
+            if os.path.exists(entry) and not os.path.isfile(entry):  # a pipe
+                with open(entry, "rb") as stream:
+                    return finish(Blob(io.BytesIO(stream.read()), entry), None)
+            return finish(DiskBlob(entry, entry), functools.partial(_open_beside, entry))
+        except (FormatError, FileNotFoundError):
+            attempts += 1
+            if attempts == _ATTEMPTS or _version(path) == before:
+                raise
+
+
+def _version(path: str) -> object:
+    """Changes when a save replaces what `path` stands for."""
+    try:
+        entry = _entry_point(path)
+        status = os.stat(entry)
+    except (FormatError, OSError):
+        return None
+    return (entry, status.st_ino, status.st_mtime_ns) if os.path.isfile(entry) else None
+
+
+def _entry_point(path: str) -> str:
+    if os.path.isdir(path):
+        files = [entry.name for entry in os.scandir(path) if not entry.is_dir()]
+        path = os.path.join(path, folders.choose(files, path))
+    if atomic.PARTIAL.fullmatch(os.path.basename(path)):
+        raise format_error(f"{path} is left over from a save that was killed. It is safe to delete.")
+    # The path given to a sharded save stands for its index.
+    for candidate in (path, path + index.SUFFIX, os.path.realpath(path) + index.SUFFIX):
+        if os.path.exists(candidate):
+            return candidate
+    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+
+
+def _open_beside(entry: str, shard: str) -> Blob:
+    path = os.path.join(os.path.dirname(entry), shard)
+    if not os.path.exists(path):  # the index may be a link to the folder that has the shards
+        path = os.path.join(os.path.dirname(os.path.realpath(entry)), shard)
+    if not os.path.isfile(path):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    return DiskBlob(path, path)
+
+
+def _file_object(file: Any) -> Blob:
+    if not hasattr(file, "read"):
+        raise blend(ToroError, TypeError)(
+            f"a source is a path, an hf:// address or a binary file object, not {type(file).__name__}."
+        )
+    name = getattr(file, "name", None)
+    name = name if isinstance(name, str) and name else f"<{type(file).__name__}>"
+    if isinstance(file.read(0), str):
+        raise blend(ToroError, TypeError)(f'{name} is open in text mode. Open it with "rb".')
+    if not getattr(file, "seekable", bool)():
+        file = io.BytesIO(file.read())
+    start = file.tell()
+    blob = Blob(file, name)
+    if start and not blob.size:
+        raise format_error(
+            f"{name} is empty from its current position, which is its end. Call seek(0) first."
+        )
+    return blob
+
+
+def _open_entry(
+    blob: Blob,
+    fetch: Callable[[str], Blob] | None,
+    *,
+    keys: Sequence[Any] | None,
+    verify: bool,
+    lone_shard: bool,
+) -> Archive:
+    try:
+        if is_json(blob):
+            listed = index.Index.read(blob, verify)
+            blob.close()
+            if fetch is None:
+                raise format_error(
+                    f"{blob.name} is a shard index. Pass its path, so that the shards are found."
+                )
+            return open_shards(listed, blob.name, fetch, keys, verify)
+        archive = open_blob(blob, verify)
+        if keys is not None:
+            archive.tree = select(archive.tree, keys, blob.name)
+        elif manifest.SHARD in archive.notes and verify and not lone_shard:
+            raise format_error(
+                f"{blob.name} is only shard {archive.notes[manifest.SHARD]}. Load its folder or its index,"
+                " or name the tensors that you want with keys=."
+            )
+        return archive
+    except BaseException:
+        blob.close()
+        raise
