@@ -23,7 +23,7 @@ _ADDRESS = re.compile(
 
 def _library() -> Any:
     try:
-        import huggingface_hub
+        import huggingface_hub.constants
         import huggingface_hub.errors
     except ImportError as error:
         raise blend(ToroError, ImportError)(

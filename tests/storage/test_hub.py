@@ -1,0 +1,122 @@
+"""`hf://` sources: against a cache made here in offline mode, and against real models."""
+
+import shutil
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+
+import toro
+from tests.storage.support import listing, posix_only, same, weights
+from toro import FormatError, Tensor
+
+hub = pytest.importorskip("huggingface_hub")
+constants = pytest.importorskip("huggingface_hub.constants")
+
+TREE = weights(1)
+GPT2 = "distilbert/distilgpt2"
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Moves the files of `tmp_path / "new"` into an offline cache, as a revision of owner/name."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    repo = tmp_path / "cache" / "models--owner--name"
+
+    def publish(ref="main", commit="a" * 40):
+        (repo / "blobs").mkdir(parents=True, exist_ok=True)
+        for number, file in enumerate([file for file in (tmp_path / "new").rglob("*") if file.is_file()]):
+            link = repo / "snapshots" / commit / file.relative_to(tmp_path / "new")
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(shutil.move(file, repo / "blobs" / f"{commit}{number}"))
+        (repo / "refs" / ref).parent.mkdir(parents=True, exist_ok=True)
+        (repo / "refs" / ref).write_text(commit)
+        return repo / "snapshots" / commit
+
+    return publish
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "odd.safetensors"])
+@pytest.mark.parametrize("shard", [None, 400])
+def test_a_cached_repository_loads_offline(tmp_path, publish, name, shard):
+    toro.save(TREE, tmp_path / "new" / name, max_shard_size=shard)
+    snapshot = publish()
+    for source in ("hf://owner/name", f"hf://owner/name/{name}", snapshot):
+        assert same(toro.load(source), TREE)
+    assert list(toro.inspect("hf://owner/name").tensors) == list(TREE)
+
+
+@posix_only
+def test_revisions_folders_and_the_preference_for_safetensors(tmp_path, publish):
+    toro.save(weights(0), tmp_path / "new" / "pytorch_model.bin")
+    toro.save(weights(1), tmp_path / "new" / "model.safetensors")
+    publish()
+    toro.save(weights(2), tmp_path / "new" / "unet" / "diffusion.safetensors", max_shard_size=400)
+    publish("refs/pr/3", "b" * 40)
+    assert same(toro.load("hf://owner/name"), weights(1))
+    assert same(toro.load("hf://owner/name@main/pytorch_model.bin"), weights(0))
+    for revision in ("refs/pr/3", "refs%2Fpr%2F3", "b" * 40):
+        assert same(toro.load(f"hf://owner/name@{revision}/unet"), weights(2))
+
+
+@posix_only
+def test_what_is_not_cached_is_named(tmp_path, publish):
+    toro.save(TREE, tmp_path / "new" / "model.safetensors", max_shard_size=400)
+    max(publish().glob("*-of-*")).unlink()
+    with pytest.raises(FormatError, match=r"hf://owner/name/.* is missing its shard .*00003"):
+        toro.load("hf://owner/name")
+    with pytest.raises(FileNotFoundError, match=r"hf://owner/other.*offline"):
+        toro.load("hf://owner/other")
+
+
+def test_a_bad_address_and_a_missing_library_are_named(monkeypatch):
+    with pytest.raises(ValueError, match="owner/name"):
+        toro.load("hf://gpt2")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(ImportError, match="`hub` extra"):
+        toro.load("hf://owner/name")
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("repo", [GPT2, "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"])
+def test_real_files_equal_safetensors_own_reading(repo):
+    expected = safetensors.torch.load_file(hub.hf_hub_download(repo, "model.safetensors"))
+    loaded = toro.load(f"hf://{repo}")
+    assert sorted(loaded) == sorted(expected)
+    assert all(same(loaded[key], expected[key]) for key in expected)
+
+
+@pytest.mark.hub
+def test_a_file_that_the_repository_lacks():
+    with pytest.raises(FileNotFoundError, match=rf"hf://{GPT2}/absent\.safetensors"):
+        Tensor.load(f"hf://{GPT2}/absent.safetensors")
+
+
+@pytest.mark.hub
+def test_inspect_downloads_no_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    assert toro.inspect(f"hf://{GPT2}").tensors["transformer.wte.weight"].shape == (50257, 768)
+    assert not any("safetensors" in name for name in listing(tmp_path))
+
+
+@pytest.mark.hub
+def test_transformers_reads_toros_shards_and_gives_the_same_logits(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    tokens = torch.tensor([[464, 3616, 286, 1204, 318]])
+    reference = transformers.GPT2LMHeadModel.from_pretrained(GPT2).eval()
+    model = transformers.GPT2LMHeadModel(reference.config).eval()
+    toro.load_into(model, f"hf://{GPT2}", ignore="*.attn.bias")
+    # transformers would prefer this file to the index, if the second save left it.
+    toro.save({"stale": torch.ones(1)}, tmp_path / "model.safetensors")
+    toro.save(model, tmp_path / "model.safetensors", max_shard_size="100MB")
+    model.config.save_pretrained(tmp_path)
+    assert len(list(tmp_path.glob("*-of-*"))) == 3
+    again = transformers.GPT2LMHeadModel.from_pretrained(tmp_path).eval()
+    with torch.no_grad():
+        assert torch.equal(model(tokens).logits, reference(tokens).logits)
+        assert torch.equal(again(tokens).logits, reference(tokens).logits)
+    shutil.rmtree(tmp_path)

@@ -1,0 +1,357 @@
+"""`load_into` fills all of a model, or none of it."""
+
+import copy
+import pickle
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+
+import toro
+from tests.storage.support import MAPPING_FORMATS, flip_inside, listing, same
+from toro import DeviceError, DTypeError, FormatError, GradError, ShapeError, Tensor, ToroError
+
+
+def network(classes=2):
+    return nn.Sequential(
+        OrderedDict(body=nn.Linear(3, 4), norm=nn.BatchNorm1d(4), head=nn.Linear(4, classes))
+    )
+
+
+def tied():
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
+    model[1].weight = model[0].weight
+    return model
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(obj, name="w.safetensors", **options):
+        toro.save(obj, tmp_path / name, **options)
+        return tmp_path / name
+
+    return save
+
+
+def refused(model, source, kind, match, **options):
+    """The error of a load that must change nothing."""
+    state = model.state_dict if isinstance(model, nn.Module) else lambda: toro.unwrap(model)
+    before = copy.deepcopy(state())
+    with pytest.raises(kind, match=match) as caught:
+        toro.load_into(model, source, **options)
+    assert same(state(), before)
+    return caught.value
+
+
+@pytest.mark.parametrize("suffix", MAPPING_FORMATS)
+def test_a_module_gets_its_parameters_and_buffers(saved, suffix, device):
+    source, model = network().to(device), network().to(device)
+    source(torch.randn(8, 3, device=device))
+    report = toro.load_into(model, saved(source, f"w{suffix}"))
+    assert same(model.cpu().state_dict(), source.cpu().state_dict())
+    assert report == toro.LoadReport(loaded=list(source.state_dict()))
+    assert str(report) == "Loaded 9 tensors."
+
+
+def test_parameters_keep_their_identity_so_a_live_optimizer_works(saved):
+    source, model = nn.Linear(2, 1), nn.Linear(2, 1)
+    optimizer, weight = torch.optim.SGD(model.parameters(), lr=0.5), model.weight
+    toro.load_into(model, saved(source))
+    model(torch.ones(2)).backward()
+    optimizer.step()
+    assert model.weight is weight
+    assert torch.equal(model.weight, source.weight - 0.5)
+
+
+def test_a_nested_mapping_of_tensors_is_filled_in_place(saved):
+    w, b, inner = Tensor(torch.zeros(2, requires_grad=True)), torch.zeros(3), nn.Linear(1, 1, bias=False)
+    source = {
+        "layers.0.w": torch.ones(2),
+        "b": torch.ones(3),
+        "inner": {"weight": torch.ones(1, 1)},
+        "step": 3,
+    }
+    report = toro.load_into({"layers": [{"w": w}], "b": b, "inner": inner, "heads": 4}, saved(source))
+    assert report.loaded == ["layers.0.w", "b", "inner.weight"]
+    assert (w.tolist(), b.tolist(), inner.weight.item(), w.raw.is_leaf) == ([1, 1], [1, 1, 1], 1, True)
+
+
+def test_a_mapping_in_memory_may_share_the_models_tensors():
+    a, b = torch.zeros(2), torch.ones(2)
+    toro.load_into({"a": a, "b": b}, {"a": Tensor(b), "b": a})
+    assert (a.tolist(), b.tolist()) == ([1, 1], [0, 0])
+
+
+def test_wrong_names_change_nothing_and_get_suggestions(saved):
+    state = network().state_dict()
+    state["head.wieght"] = state.pop("head.weight")
+    error = refused(network(), saved(state), RuntimeError, r"head\.weight \(did you mean head\.wieght\?\)")
+    assert isinstance(error, ToroError)
+    report = pickle.loads(pickle.dumps(error)).report
+    assert (report.loaded, report.missing, report.unexpected) == ([], ["head.weight"], ["head.wieght"])
+
+
+def test_an_unexpected_key_alone_is_an_error(saved):
+    refused(network(), saved({**network().state_dict(), "extra": torch.ones(1)}), ToroError, "extra")
+
+
+def test_a_wrong_shape_changes_nothing(saved):
+    refused(network(), saved(network(7)), ShapeError, r"head\.bias: \[7\] in the file, \[2\] in the model")
+
+
+def test_a_shape_that_would_broadcast_is_wrong(saved):
+    refused({"w": torch.zeros(3)}, saved({"w": torch.ones(1)}), ShapeError, r"w: \[1\]")
+
+
+def test_without_strict_what_fits_is_loaded_and_the_rest_reported(saved):
+    source, model = network(7).state_dict(), network()
+    source["body.weight"] = source["body.weight"].double()
+    source["body.bais"] = source.pop("body.bias")
+    head = model.head.weight.clone()
+    report = toro.load_into(model, saved(source), strict=False)
+    assert torch.equal(model.body.weight, source["body.weight"].float())
+    assert torch.equal(model.head.weight, head)
+    assert report.shape_mismatches == {"head.weight": ((7, 4), (2, 4)), "head.bias": ((7,), (2,))}
+    assert report.dtype_mismatches == {"body.weight": (torch.float64, torch.float32)}
+    assert str(report).splitlines() == [
+        "Loaded 6 tensors.",
+        "Missing from the file (1):",
+        "  body.bias (did you mean body.bais?)",
+        "Unexpected in the file (1):",
+        "  body.bais",
+        "Wrong shape (2):",
+        "  head.weight: [7, 4] in the file, [2, 4] in the model",
+        "  head.bias: [7] in the file, [2] in the model",
+        "Cast (1):",
+        "  body.weight: f64 to f32",
+    ]
+
+
+def test_a_load_that_matches_nothing_is_an_error_even_without_strict(saved):
+    path = saved({"net": network()})
+    error = refused(network(), path, ToroError, "nothing in .* fits", strict=False)
+    assert "body.weight (did you mean net.body.weight?)" in str(error)
+
+
+def test_damage_in_the_last_shard_changes_nothing(saved, tmp_path):
+    source = network()
+    saved(source, max_shard_size=40)
+    last = max(tmp_path.glob("*-of-*"))
+    flip_inside(last, source.head.bias)
+    refused(network(), tmp_path, FormatError, r"head\.bias")
+    last.unlink()
+    refused(network(), tmp_path, FormatError, "missing its shard")
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (torch.tensor(1e5), torch.float16),
+        (torch.tensor(-65520.0), torch.float16),
+        (torch.tensor(1e300, dtype=torch.float64), torch.bfloat16),
+        (torch.tensor(70_000), torch.float16),
+        (torch.tensor(500.0), torch.float8_e4m3fn),
+        (torch.tensor(torch.inf), torch.float8_e4m3fn),
+        (torch.tensor(300), torch.uint8),
+        (torch.tensor(-1), torch.uint64),
+        (torch.tensor(200, dtype=torch.uint8), torch.int8),
+        (torch.tensor(2), torch.bool),
+        (torch.tensor(0.5), torch.int64),
+        (torch.tensor(torch.nan), torch.int32),
+        (torch.tensor(1j), torch.float32),
+        (torch.tensor(1e300j, dtype=torch.complex128), torch.complex64),
+    ],
+    ids=str,
+)
+def test_a_cast_that_loses_the_value_changes_nothing(saved, value, dtype):
+    path = saved({"a": torch.ones(1), "w": value, "z": torch.ones(1)}, "w.pt")
+    model = {"a": torch.zeros(1), "w": torch.zeros((), dtype=dtype), "z": torch.zeros(1)}
+    refused(model, path, DTypeError, "w in .* does not fit", strict=False)
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        (torch.tensor([65519.0, 0.1, 1e-10, -torch.inf, torch.nan]), torch.float16),
+        (torch.tensor([448.0, 0.3]), torch.float8_e4m3fn),
+        (torch.tensor([3.0, -4.0]), torch.int8),
+        (torch.tensor([0, 1], dtype=torch.uint8), torch.bool),
+        (torch.tensor([2.5]), torch.complex64),
+        (torch.zeros(0), torch.float16),
+    ],
+    ids=str,
+)
+def test_a_cast_that_only_rounds_is_made_and_reported(saved, values, dtype):
+    slot = torch.ones(values.shape, dtype=dtype)
+    report = toro.load_into({"w": slot}, saved({"w": values}))
+    assert same(slot, values.to(dtype))
+    assert report.dtype_mismatches == {"w": (values.dtype, dtype)}
+
+
+def test_a_tie_is_filled_from_either_name_and_stays_tied(saved):
+    model, w = tied(), torch.randn(5, 3)
+    report = toro.load_into(model, saved({"1.weight": w}))
+    assert model[0].weight is model[1].weight
+    assert torch.equal(model[0].weight, w)
+    assert report.notes == ["Filled 0.weight through its tie to 1.weight."]
+
+
+def test_tied_names_must_agree_in_the_file(saved):
+    w = torch.randn(5, 3).fill_diagonal_(torch.nan)
+    assert len(toro.load_into(tied(), saved({"0.weight": w, "1.weight": w.clone()})).loaded) == 2
+    path, model = saved({"0.weight": w, "1.weight": w + 1}), tied()
+    refused(model, path, ToroError, r"0\.weight and 1\.weight are tied")
+    toro.load_into(model, path, ignore="1.*")
+    assert same(model[1].weight, w)
+
+
+@pytest.mark.parametrize("wrapper", [None, "state_dict", "model"])
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module."])
+def test_wrappers_and_prefixes_are_seen_through_and_reported(tmp_path, wrapper, prefix):
+    source, model = network(), network()
+    state = {prefix + key: value for key, value in source.state_dict().items()}
+    torch.save({wrapper: state, "epoch": 3, "loss": torch.ones(())} if wrapper else state, tmp_path / "c.pt")
+    text = str(toro.load_into(model, tmp_path / "c.pt"))
+    assert same(model.state_dict(), source.state_dict())
+    assert (f"Looked inside ['{wrapper}']" in text) == bool(wrapper)
+    assert [name in text for name in ("'module.'", "'_orig_mod.'")] == ["module" in prefix, "_orig" in prefix]
+
+
+def test_prefixes_in_the_model_are_seen_through(saved):
+    source, model = network(), network()
+    wrapped = nn.ModuleDict(
+        {"body": nn.ModuleDict({"_orig_mod": model.body}), "norm": model.norm, "head": model.head}
+    )
+    report = toro.load_into(nn.ModuleDict({"module": wrapped}), saved(source))
+    assert same(model.state_dict(), source.state_dict())
+    assert "Dropped the prefix 'module.' from the model's names." in report.notes
+
+
+def test_a_part_that_is_really_called_module_or_model_keeps_its_name(saved):
+    def parts(value):
+        return {
+            "w": torch.full([1], value),
+            "module.w": torch.full([1], value + 1),
+            "model": {"w": torch.ones(2)},
+        }
+
+    for source in (parts(5.0), {"module": parts(5.0)}):
+        model = parts(0.0)
+        toro.load_into(model, saved(source))
+        assert same(model, parts(5.0))
+
+
+def test_rename_and_ignore(saved):
+    source = {f"h.{i}.attn.{rest}": torch.randn(2) for i in (0, 10) for rest in ("q.weight", "mask")}
+    model = {f"blocks.{i}.attention.q.weight": torch.zeros(2) for i in (0, 10)} | {"new.w": torch.zeros(2)}
+    rename = {"h.{layer}.attn.{rest}": "blocks.{layer}.attention.{rest}", "typo.{rest}": "{rest}"}
+    path = saved({"state_dict": {"module": source}})
+    report = toro.load_into(model, path, rename=rename, ignore=["*.attn.mask", "new.*"])
+    assert torch.equal(model["blocks.10.attention.q.weight"], source["h.10.attn.q.weight"])
+    assert (len(report.loaded), report.missing, report.unexpected) == (2, [], [])
+    assert report.notes[2:] == [
+        "Renamed 4 of the file's names.",
+        "The pattern 'typo.{rest}' matched no name.",
+        "Ignored 2 of the file's names.",
+    ]
+
+
+def test_ignored_names_are_left_alone(saved):
+    model = network()
+    head = copy.deepcopy(model.head.state_dict())
+    assert len(toro.load_into(model, saved(network()), ignore="head.*").loaded) == 7
+    assert same(model.head.state_dict(), head)
+
+
+@pytest.mark.parametrize(
+    ("rename", "cause"),
+    [
+        ({"{part}.bias": "body.bias"}, "both .* become 'body.bias'"),
+        ({"a.{x}": "b.{y}"}, "uses {y}"),
+        (["a"], "list"),
+    ],
+)
+def test_bad_renames_are_named(saved, rename, cause):
+    refused(network(), saved(network()), ToroError, cause, rename=rename, strict=False)
+
+
+def test_targets_that_cannot_take_values_are_refused(saved):
+    path = saved({"weight": torch.ones(2, 2), "bias": torch.ones(2)})
+    with pytest.raises(DeviceError, match="to_empty"):
+        toro.load_into(nn.Linear(2, 2, device="meta"), path)
+    with pytest.raises(ToroError, match="lazy module"):
+        toro.load_into(nn.LazyLinear(2), path)
+    refused({"weight": torch.zeros(2).expand(2, 2), "bias": torch.zeros(2)}, path, ToroError, "expanded")
+    with pytest.raises(TypeError, match="not str"):
+        toro.load_into("w.safetensors", nn.Linear(2, 2))
+
+
+def test_a_model_made_in_inference_mode_is_filled(saved):
+    source = nn.Linear(2, 2)
+    with torch.inference_mode():
+        model = nn.Linear(2, 2)
+    toro.load_into(model, saved(source))
+    assert same(model.state_dict(), source.state_dict())
+
+
+class WithVocabulary(nn.Linear):
+    def __init__(self, words):
+        super().__init__(2, 2)
+        self.words = words
+
+    def get_extra_state(self):
+        return {"words": dict(self.words)}
+
+    def set_extra_state(self, state):
+        if "forbidden" in state["words"]:
+            raise LookupError("a forbidden word")
+        self.words = state["words"]
+
+
+@pytest.mark.parametrize("suffix", MAPPING_FORMATS)
+def test_extra_state_is_saved_and_loaded(saved, suffix):
+    source, model = WithVocabulary({"a": 0, "b": 1}), WithVocabulary({"z": 0})
+    toro.load_into(model, saved(source, f"w{suffix}"))
+    assert same(model.state_dict(), source.state_dict())
+
+
+def test_a_failure_in_the_modules_own_code_is_undone(saved):
+    refused(WithVocabulary({"z": 0}), saved(WithVocabulary({"forbidden": 0})), LookupError, "forbidden")
+
+
+def test_load_hooks_run_and_one_that_always_fails_is_undone(saved):
+    model, calls = network(), []
+    model.body.register_load_state_dict_post_hook(lambda *_: calls.append("ran"))
+    toro.load_into(model, saved(network()))
+    assert calls == ["ran"]
+    model.norm.register_load_state_dict_pre_hook(lambda *_: 1 / 0)
+    refused(model, saved(network()), ZeroDivisionError, "division")
+
+
+def test_an_interrupt_during_the_copying_does_not_leave_half_a_model(saved, monkeypatch):
+    source, model = network(), network()
+    path, copy_, calls = saved(source), torch.Tensor.copy_, iter(range(100))
+
+    def interrupted(self, other):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return copy_(self, other)
+
+    monkeypatch.setattr(torch.Tensor, "copy_", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        toro.load_into(model, path)
+    assert same(model.state_dict(), source.state_dict())
+
+
+def test_a_module_that_hides_a_tracked_tensor_is_not_saved(tmp_path):
+    model = network()
+    model.body.scale = Tensor(torch.ones(1, requires_grad=True))
+    for save in (
+        toro.save,
+        lambda obj, path: toro.save({"net": obj}, path),
+        lambda m, p: toro.save_checkpoint(p, m),
+    ):
+        with pytest.raises(GradError, match=r"body\.scale"):
+            save(model, tmp_path / "w.pt")
+    assert listing(tmp_path) == []

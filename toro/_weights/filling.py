@@ -1,0 +1,219 @@
+"""Filling a model from a file: every check, then every read, and only then the first copy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from toro._errors import DeviceError, ShapeError, ToroError, blend
+from toro._explain import describe
+from toro._storage.failures import Unsavable, nearest
+from toro._storage.memory import require_values, tie_of
+from toro._storage.reading import read_tree
+from toro._storage.sources import open_source
+from toro._storage.tree import map_leaves, walk
+from toro._weights.casting import require_castable
+from toro._weights.comparing import same_values
+from toro._weights.copying import Changes, copy_all, load_state_dicts, takes_plain_copies
+from toro._weights.matching import EXTRA_STATE, best_match, is_tensor
+from toro._weights.renaming import parse_globs, parse_rules
+from toro._weights.report import LoadReport
+from toro._weights.state import plain
+
+_MOST_SUGGESTIONS = 20
+
+
+def fill(
+    model: Any, source: Any, rename: Mapping[str, str] | None, ignore: str | Iterable[str], strict: bool
+) -> LoadReport:
+    target = Target(model, "load_into")
+    if isinstance(source, Mapping):
+        # The source may share memory with the model, and must not change under the copying.
+        tree = map_leaves(plain(source, "load_into"), target.apart)
+        plan = target.plan(tree, "the mapping", rename, ignore, strict)
+    else:
+        with open_source(source) as archive:
+            plan = target.plan(archive.tree, archive.name, rename, ignore, strict)
+    target.apply(plan)
+    return plan.report
+
+
+@dataclass
+class Plan:
+    """Values that have been read and checked, by the model's names."""
+
+    values: dict[str, Any]
+    report: LoadReport
+
+
+class Target:
+    """A module or a mapping, as the tensors that a load writes to."""
+
+    def __init__(self, model: Any, operation: str) -> None:
+        if not isinstance(model, (torch.nn.Module, Mapping)):
+            raise blend(ToroError, TypeError)(
+                f"{operation}: the model is an nn.Module or a mapping of Tensors, not {type(model).__name__}."
+            )
+        self._model = model
+        self._operation = operation
+        self._state = plain(model, operation)
+        self._paths, self.slots = {}, {}
+        for name, (path, leaf) in walk(self._state, whole=EXTRA_STATE).items():
+            if isinstance(leaf, torch.Tensor) or self._owner(path) is not None:
+                self._paths[name], self.slots[name] = path, leaf
+        self._addresses: set[int] | None = None
+
+    def _owner(self, path: tuple[Any, ...]) -> tuple[torch.nn.Module, int] | None:
+        """The module whose state holds `path`, and how many steps lead to it."""
+        node = self._model
+        for depth, key in enumerate(path):
+            if isinstance(node, torch.nn.Module):
+                return node, depth
+            node = node[key]
+        return None
+
+    def apart(self, leaf: Any) -> Any:
+        """`leaf`, copied if it shares memory with the model."""
+        if self._addresses is None:
+            self._addresses = set(map(_address, self.slots.values())) - {0}
+        return leaf.detach().clone() if _address(leaf) in self._addresses else leaf
+
+    def plan(
+        self,
+        tree: dict[Any, Any],
+        file: str,
+        rename: Mapping[str, str] | None = None,
+        ignore: str | Iterable[str] = (),
+        strict: bool = True,
+    ) -> Plan:
+        """Match, check and read. The model is not touched."""
+        match = best_match(tree, self.slots, parse_rules(rename), parse_globs(ignore))
+        report = LoadReport(unexpected=match.unexpected, notes=match.notes)
+        entries = {name: entry for name, entry in match.pairs.items() if self._fits(name, entry, report)}
+        ties = self._ties()
+        for names in ties:
+            given = next((name for name in names if name in entries), None)
+            for name in names:
+                if given is not None and name not in match.pairs:
+                    entries[name] = entries[given]
+                    report.notes.append(f"Filled {name} through its tie to {given}.")
+        report.loaded = [name for name in self.slots if name in entries]
+        accounted = {*entries, *match.pairs, *match.ignored}
+        report.missing = [name for name in self.slots if name not in accounted]
+        for name in report.missing[:_MOST_SUGGESTIONS]:
+            if (guess := nearest(name, report.unexpected)) is not None:
+                report.suggestions[name] = guess
+        self._judge(report, file, strict)
+        values = read_tree(entries, file)
+        for name, (_, dtype) in report.dtype_mismatches.items():
+            require_castable(values[name], dtype, f"{self._operation}: {name} in {file}")
+        for names in ties:
+            self._require_equal([name for name in names if name in values], values, file)
+        return Plan(values, report)
+
+    def _is_tensor_slot(self, name: str) -> bool:
+        return isinstance(self.slots[name], torch.Tensor) and not name.endswith(EXTRA_STATE)
+
+    def _ties(self) -> list[list[str]]:
+        groups: dict[Hashable, list[str]] = {}
+        for name in filter(self._is_tensor_slot, self.slots):
+            if not torch.nn.parameter.is_lazy(self.slots[name]):
+                groups.setdefault(tie_of(self.slots[name]), []).append(name)
+        return [names for names in groups.values() if len(names) > 1]
+
+    def _fits(self, name: str, entry: Any, report: LoadReport) -> bool:
+        if not self._is_tensor_slot(name):
+            return True
+        slot = self.slots[name]
+        self._require_writable(name, slot)
+        if not is_tensor(entry):
+            raise self._refusal(
+                f"{name} is a tensor in the model, and of type {type(entry).__name__} in the file"
+            )
+        if isinstance(entry, torch.Tensor) and entry.is_meta:
+            raise self._refusal(f"the source's {name} is on the meta device, so it has no values")
+        if tuple(entry.shape) != slot.shape:
+            report.shape_mismatches[name] = tuple(entry.shape), tuple(slot.shape)
+            return False
+        if entry.dtype != slot.dtype:
+            report.dtype_mismatches[name] = entry.dtype, slot.dtype
+        held = entry if isinstance(entry, torch.Tensor) else entry.data
+        layout = held.layout if isinstance(held, torch.Tensor) else torch.strided
+        if layout != slot.layout:
+            raise self._refusal(f"{name} is {layout} in the file and {slot.layout} in the model")
+        return True
+
+    def _require_writable(self, name: str, slot: torch.Tensor) -> None:
+        if slot.is_meta:  # `copy_` would do nothing, and say nothing
+            raise blend(DeviceError, RuntimeError)(
+                f"{self._operation}: {name} is on the meta device, which holds no values."
+                " Call model.to_empty(device=...) first."
+            )
+        try:
+            require_values(name, slot)
+        except Unsavable as reason:
+            raise self._refusal(str(reason)) from None
+        if slot.layout is torch.strided and slot.numel():
+            steps = zip(slot.shape, slot.stride(), strict=True)
+            if any(size > 1 and not step for size, step in steps):
+                raise self._refusal(
+                    f"{name}, {describe(slot)}, is expanded, so it cannot hold separate values"
+                )
+
+    def _refusal(self, cause: str) -> ToroError:
+        return blend(ToroError, RuntimeError)(f"{self._operation}: {cause}. Nothing was changed.")
+
+    def _judge(self, report: LoadReport, file: str, strict: bool) -> None:
+        wrong_names = report.missing or report.unexpected
+        if report.loaded and not (strict and (wrong_names or report.shape_mismatches)):
+            return
+        verdict = f"{file} does not fit the model" if report.loaded else f"nothing in {file} fits the model"
+        lines = [f"{self._operation}: {verdict}. Nothing was changed.", *report._details()]
+        if self._operation == "load_into" and (report.loaded or wrong_names):
+            lines.append(
+                "Use rename= or ignore=" + (", or strict=False to load what fits." if report.loaded else ".")
+            )
+        kind = ShapeError if report.shape_mismatches else ToroError
+        error: Any = blend(kind, RuntimeError)("\n".join(lines))
+        report.loaded = []
+        error.report = report
+        raise error
+
+    def _require_equal(self, names: list[str], values: dict[str, Any], file: str) -> None:
+        for name in names[1:]:
+            if not same_values(values[names[0]], values[name]):
+                raise self._refusal(
+                    f"{names[0]} and {name} are tied in the model, but differ in {file}."
+                    " Untie them, or leave one out with ignore="
+                )
+
+    def apply(self, plan: Plan, committed: Callable[[], object] = lambda: None) -> None:
+        """Copy the values in. Only a module's own loading code can fail here, and then it is undone.
+
+        `committed` is called once the load can no longer fail.
+        """
+        direct = []
+        through_code: dict[torch.nn.Module, Changes] = {}
+        is_simple = functools.cache(takes_plain_copies)
+        for name, value in plan.values.items():
+            module, depth = self._owner(self._paths[name]) or (None, 0)
+            if module is None or is_simple(module):
+                direct.append((self.slots[name], value))
+            else:
+                through_code.setdefault(module, []).append((self._paths[name][depth:], value))
+        load_state_dicts(through_code)
+        committed()
+        copy_all(direct)
+
+
+def _address(leaf: Any) -> int:
+    dense = (
+        isinstance(leaf, torch.Tensor)
+        and leaf.layout is torch.strided
+        and not torch.nn.parameter.is_lazy(leaf)
+    )
+    return int(leaf.untyped_storage().data_ptr()) if dense else 0

@@ -1,0 +1,64 @@
+"""Patterns that turn a file's names into a model's, and globs that leave names out."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+from toro._errors import ToroError, blend
+
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+
+class Rule:
+    """One pattern. It must match a whole name, and each `{placeholder}` takes as little as it can.
+
+    >>> Rule("h.{layer}.{rest}", "blocks.{layer}.{rest}").apply("h.10.attn.weight")
+    'blocks.10.attn.weight'
+    """
+
+    def __init__(self, pattern: str, replacement: str) -> None:
+        if not isinstance(pattern, str) or not isinstance(replacement, str):
+            raise blend(ToroError, TypeError)(
+                f"rename maps strings to strings, not {pattern!r} to {replacement!r}."
+            )
+        self.pattern = pattern
+        self._replacement = replacement
+        self._groups: dict[str, int] = {}
+        parts = _PLACEHOLDER.split(pattern)
+        expression = re.escape(parts[0])
+        for placeholder, text in zip(parts[1::2], parts[2::2], strict=True):
+            seen = placeholder in self._groups
+            group = self._groups.setdefault(placeholder, len(self._groups) + 1)
+            expression += (f"(?:\\{group})" if seen else "(.+?)") + re.escape(text)
+        self._expression = re.compile(expression, re.DOTALL)
+        for placeholder in _PLACEHOLDER.findall(replacement):
+            if placeholder not in self._groups:
+                raise blend(ToroError, ValueError)(
+                    f"rename: {replacement!r} uses {{{placeholder}}}, which {pattern!r} does not have."
+                )
+
+    def apply(self, name: str) -> str | None:
+        match = self._expression.fullmatch(name)
+        return match and _PLACEHOLDER.sub(lambda used: match[self._groups[used[1]]], self._replacement)
+
+
+def parse_rules(rename: Mapping[str, str] | None) -> list[Rule]:
+    if rename is not None and not isinstance(rename, Mapping):
+        raise blend(ToroError, TypeError)(f"rename is a mapping of patterns, not {type(rename).__name__}.")
+    return [Rule(pattern, replacement) for pattern, replacement in (rename or {}).items()]
+
+
+def first_match(rules: list[Rule], name: str) -> tuple[str, Rule | None]:
+    """The new name, and the rule that gave it."""
+    for rule in rules:
+        if (renamed := rule.apply(name)) is not None:
+            return renamed, rule
+    return name, None
+
+
+def parse_globs(ignore: str | Iterable[str]) -> Callable[[str], object]:
+    """A test of whether a name matches any of the globs."""
+    globs = [ignore] if isinstance(ignore, str) else list(ignore)
+    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)").match
