@@ -10,6 +10,8 @@ from typing import IO, Any
 
 from toro._storage.failures import format_error
 
+_HAS_PREADV = hasattr(os, "preadv")
+
 
 class Blob:
     """The bytes of `file` from its current position to its end."""
@@ -54,38 +56,40 @@ class Blob:
         self._file.seek(self._start)
 
 
+def _identify(file: IO[bytes]) -> tuple[int, int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class DiskBlob(Blob):
     """A file on disk, opened once, so that replacing it under its name does not mix two versions."""
 
     def __init__(self, path: str, name: str) -> None:
         super().__init__(open(path, "rb", buffering=0), name)  # noqa: SIM115
         self._path = path
-        self._identity = self._identify()
+        self._identity = _identify(self._file)
         self._map: mmap.mmap | None = None
 
-    def _identify(self) -> tuple[int, int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_ino, status.st_size, status.st_mtime_ns
-
-    def _descriptor(self) -> int:
+    def _reopened(self) -> int:
         """The open file. One that was closed to save descriptors is opened again, if it is the same."""
         with self._lock:
             if self._file.closed:
-                self._file = open(self._path, "rb", buffering=0)  # noqa: SIM115
-                if self._identify() != self._identity:
-                    self._file.close()
+                file = open(self._path, "rb", buffering=0)  # noqa: SIM115
+                if _identify(file) != self._identity:
+                    file.close()
                     raise format_error(f"{self.name} was replaced while it was being read.")
+                self._file = file
             return self._file.fileno()
 
     def _read_some(self, view: memoryview, offset: int) -> int:
-        descriptor = self._descriptor()
-        if hasattr(os, "preadv"):
+        descriptor = self._reopened() if self._file.closed else self._file.fileno()
+        if _HAS_PREADV:
             return os.preadv(descriptor, [view], offset)
         return super()._read_some(view, offset)
 
     def mapping(self) -> mmap.mmap:
         if self._map is None:
-            self._map = mmap.mmap(self._descriptor(), 0, access=mmap.ACCESS_COPY)
+            self._map = mmap.mmap(self._reopened(), 0, access=mmap.ACCESS_COPY)
         return self._map
 
     def close(self) -> None:
@@ -118,7 +122,9 @@ class Cursor(io.RawIOBase):
         return offset
 
     def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer)[: max(0, self.blob.size - self.position)]
-        self.blob.read_into(view, self.position)
-        self.position += len(view)
-        return len(view)
+        blob, position = self.blob, self.position
+        if position + len(buffer) > blob.size:
+            buffer = memoryview(buffer)[: max(0, blob.size - position)]
+        blob.read_into(memoryview(buffer), position)
+        self.position = position + len(buffer)
+        return len(buffer)

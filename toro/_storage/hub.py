@@ -113,7 +113,7 @@ class Repository:
         wanted = self.revision or "main"
         return [
             file.file_path.relative_to(revision.snapshot_path).as_posix()
-            for repo in hub.scan_cache_dir().repos
+            for repo in hub.scan_cache_dir(hub.constants.HF_HUB_CACHE).repos
             if repo.repo_id == self.repo and repo.repo_type == "model"
             for revision in repo.revisions
             if wanted in (revision.commit_hash, *revision.refs)

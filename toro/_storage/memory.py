@@ -13,6 +13,8 @@ from toro._storage.failures import Unsavable
 # Small enough that a checksum and a system call share one trip through the processor's cache.
 CHUNK = 1 << 19
 _LARGEST_COPY = 1 << 22
+_HUGE_PAGE = 1 << 21
+_MADV_HUGEPAGE = 14
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
@@ -32,8 +34,20 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return memoryview(window).cast("B")[: tensor.nbytes]
 
 
+def prefer_huge_pages(tensor: torch.Tensor) -> None:
+    """Ask Linux to back a large, untouched tensor with huge pages, as numpy does for its arrays.
+
+    Filling fresh memory otherwise spends most of its time on page faults.
+    """
+    if sys.platform == "linux" and tensor.nbytes >= 2 * _HUGE_PAGE:
+        skip = -tensor.data_ptr() % _HUGE_PAGE
+        length = (tensor.nbytes - skip) // _HUGE_PAGE * _HUGE_PAGE
+        start = ctypes.c_void_p(tensor.data_ptr() + skip)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), _MADV_HUGEPAGE)
+
+
 def chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
-    """The values in row-major order. Where they must be copied, that is done a few megabytes at a time."""
+    """The values in row-major order. Those that must be copied share one buffer: use each before the next."""
     size = tensor.nbytes
     if not size:
         return
@@ -41,15 +55,25 @@ def chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
         view = bytes_of(tensor)
         for start in range(0, size, CHUNK):
             yield view[start : start + CHUNK]
-    elif size <= _LARGEST_COPY:
-        # Some dtypes have no kernel for copying, and integers keep the bits of a NaN.
-        plain = tensor.detach().resolve_conj().resolve_neg().view(_SAME_SIZE[tensor.itemsize])
-        yield from chunks(plain.cpu().contiguous())
+        return
+    # Some dtypes have no kernel for copying, and integers keep the bits of a NaN.
+    dtype = tensor.dtype if tensor.is_conj() or tensor.is_neg() else _SAME_SIZE[tensor.itemsize]
+    source = tensor.detach() if dtype is tensor.dtype else tensor.detach().view(dtype)
+    buffer = bytearray(min(size, _LARGEST_COPY))
+    scratch = torch.frombuffer(buffer, dtype=dtype)
+    for part in _parts(source):
+        scratch[: part.numel()].view(part.shape).copy_(part)
+        yield memoryview(buffer)[: part.nbytes]
+
+
+def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    if tensor.nbytes <= _LARGEST_COPY:
+        yield tensor
+    elif rows := _LARGEST_COPY * len(tensor) // tensor.nbytes:
+        yield from tensor.split(rows)
     else:
-        tensor = tensor.detach()
-        rows = _LARGEST_COPY * len(tensor) // size
-        for part in tensor.split(rows) if rows else tensor.unbind():
-            yield from chunks(part)
+        for row in tensor.unbind():
+            yield from _parts(row)
 
 
 def tie_of(tensor: torch.Tensor) -> Hashable:

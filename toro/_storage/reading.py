@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,11 +11,12 @@ from typing import Any
 import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from toro._devices import Cpu
 from toro._storage.archive import Span, Stored, Unreadable
-from toro._storage.blob import DiskBlob
+from toro._storage.blob import Blob, DiskBlob
 from toro._storage.failures import damaged, format_error
 from toro._storage.formats.zip_reading import ZIP_ERRORS
-from toro._storage.memory import CHUNK, bytes_of
+from toro._storage.memory import CHUNK, bytes_of, prefer_huge_pages
 from toro._storage.progress import Progress
 from toro._storage.tree import map_leaves
 
@@ -24,8 +26,8 @@ _PIECE = 1 << 22
 _BATCH = 1 << 28
 _MOST_THREADS = 4
 
-# A span, and the memory that it goes to. Without memory it is only checked.
-Job = tuple[Span, memoryview | None]
+# Spans, and the tensor that each one fills. Without a tensor it is only checked.
+Jobs = dict[Span, torch.Tensor | None]
 
 
 def read_tree(
@@ -48,8 +50,8 @@ def check_tree(tree: Any, name: str) -> None:
 
 
 def check_spans(spans: Iterable[Span], name: str) -> None:
-    jobs: list[Job] = [(span, None) for span in spans]
-    with Progress("Checking", name, sum(span.size for span, _ in jobs)) as progress:
+    jobs: Jobs = dict.fromkeys(spans)
+    with Progress("Checking", name, sum(span.size for span in jobs)) as progress:
         _run(jobs, True, progress)
 
 
@@ -80,29 +82,25 @@ def _batches(wanted: list[Stored]) -> Iterator[list[Stored]]:
 
 def _read(wanted: list[Stored], mmap: bool, verify: bool, progress: Progress) -> list[torch.Tensor]:
     owners: dict[Span, torch.Tensor] = {}
-    jobs: list[Job] = []
+    jobs: Jobs = {}
     tensors = []
     for stored in wanted:
         span = stored.data
         if not isinstance(span, Span):
             tensors.append(span)
             continue
-        owner = owners.get(span)
-        if owner is None:
-            owner = _mapped(stored, span) if mmap else None
-            if owner is not None:
-                jobs.append((span, None))
+        if span not in owners:
+            if mmap and (mapped := _mapped(stored, span)) is not None:
+                owners[span], jobs[span] = mapped, None
             elif stored.strides is None:
-                owner = owners[span] = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-                jobs.append((span, bytes_of(owner)))
-                tensors.append(owner)
+                owners[span] = jobs[span] = torch.empty(stored.shape, dtype=stored.dtype, device=Cpu)
+                tensors.append(owners[span])
                 continue
             else:
-                owner = torch.empty(span.size, dtype=torch.uint8, device="cpu")
-                jobs.append((span, bytes_of(owner)))
-            owners[span] = owner
-        view = torch.empty(0, dtype=stored.dtype, device="cpu")
-        tensors.append(view.set_(owner.untyped_storage(), stored.start, stored.shape, stored.strides or ()))
+                owners[span] = jobs[span] = torch.empty(span.size, dtype=torch.uint8, device=Cpu)
+        view = torch.empty(0, dtype=stored.dtype, device=Cpu)
+        storage = owners[span].untyped_storage()
+        tensors.append(view.set_(storage, stored.start, stored.shape, stored.strides or ()))
     _run(jobs, verify, progress)
     for stored, tensor in zip(wanted, tensors, strict=True):
         if stored.swapped:
@@ -120,23 +118,28 @@ def _mapped(stored: Stored, span: Span) -> torch.Tensor | None:
     return torch.frombuffer(mapping, dtype=torch.uint8, count=span.size, offset=span.offset)
 
 
-def _run(jobs: list[Job], verify: bool, progress: Progress) -> None:
-    by_file: dict[Any, list[Job]] = {}
-    for job in jobs:
-        by_file.setdefault(job[0].blob, []).append(job)
-    for blob, group in by_file.items():
+def _run(jobs: Jobs, verify: bool, progress: Progress) -> None:
+    by_file: dict[Blob, list[Span]] = defaultdict(list)
+    for span in jobs:
+        by_file[span.blob].append(span)
+    for blob, spans in by_file.items():
         large = []
-        for span, view in group:
-            check = verify and span.crc is not None
-            if view is None and not check:
+        for span in spans:
+            tensor, check = jobs[span], verify and span.crc is not None
+            if tensor is None and not check:
                 continue
+            # An empty tensor has a null address, for which `crc32` forgets its seed.
+            view = None if tensor is None or not span.size else bytes_of(tensor)
             if span.inflate:
                 _inflate(span, view, progress)
             elif span.size > CHUNK:
+                if tensor is not None:
+                    prefer_huge_pages(tensor)
                 large.append((span, view, check))
             else:
-                crc = _read_piece(span, view, check, 0, span.size, span.seed)
-                if check and crc != span.crc:
+                view = memoryview(bytearray(span.size)) if view is None else view
+                blob.read_into(view, span.offset)
+                if check and crc32(view, span.seed) != span.crc:
                     raise _mismatch(span)
                 progress.advance(span.size)
         if large:
@@ -151,7 +154,7 @@ def _read_large(jobs: list[tuple[Span, memoryview | None, bool]], threads: int, 
     try:
         started = [
             [
-                (size, pool.submit(_read_piece, span, view, check, start, size, 0))
+                (size, pool.submit(_read_piece, span, view, check, start, size))
                 for start in range(0, span.size, _PIECE)
                 for size in [min(_PIECE, span.size - start)]
             ]
@@ -168,7 +171,8 @@ def _read_large(jobs: list[tuple[Span, memoryview | None, bool]], threads: int, 
         pool.shutdown(cancel_futures=True)
 
 
-def _read_piece(span: Span, view: memoryview | None, check: bool, start: int, size: int, crc: int) -> int:
+def _read_piece(span: Span, view: memoryview | None, check: bool, start: int, size: int) -> int:
+    crc = 0
     scratch = memoryview(bytearray(min(size, CHUNK))) if view is None else view
     for position in range(start, start + size, CHUNK):
         end = min(position + CHUNK, start + size)

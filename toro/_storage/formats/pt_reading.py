@@ -93,7 +93,7 @@ def read_legacy(blob: Blob) -> Archive:
             loaded = unpickling.restricted_load(io.BufferedReader(Cursor(blob)), "cpu")
     except FormatError as error:
         raise pt_truncation.of_legacy(blob) or error from None
-    tree, lone = _with_tensors_stored(loaded, blob.name, lambda tensor: _in_memory(tensor, blob.name))
+    tree, lone = _in_memory(loaded, blob.name)
     return Archive(blob.name, "pt (legacy)", tree, [blob], checksums=False, lone=lone)
 
 
@@ -119,6 +119,7 @@ def _explained(blob: Blob, pickled: bytes) -> Iterator[None]:
 def _describe(blob: Blob, records: list[Span], pickled: bytes) -> tuple[dict[Any, Any], bool]:
     tap = _Tap(blob, records, skip=True)
     spans: dict[int, Span] = {}
+    ties: dict[Hashable, Stored] = {}
     storages = []  # kept, so that no address is used twice
 
     def place(storage: torch.UntypedStorage, _: str) -> torch.UntypedStorage:
@@ -131,14 +132,16 @@ def _describe(blob: Blob, records: list[Span], pickled: bytes) -> tuple[dict[Any
         return storage
 
     def describe(tensor: torch.Tensor) -> Stored:
-        dtype, shape, start = tensor.dtype, tensor.shape, int(tensor.storage_offset())
-        if not tensor.numel():
+        dtype, shape = tensor.dtype, tuple(tensor.shape)
+        if 0 in shape:
             return Stored(dtype, shape, torch.empty(shape, dtype=dtype, device="cpu"))
+        start = int(tensor.storage_offset())
         span = spans.get(tensor.data_ptr() - start * dtype.itemsize)
         if span is None or tensor.is_conj() or tensor.is_neg():
             raise _NeedsData
-        fills_span = tensor.nbytes == span.size and tensor.is_contiguous()
-        return Stored(dtype, shape, span, None if fills_span else tensor.stride(), start)
+        strides = None if tensor.nbytes == span.size and tensor.is_contiguous() else tensor.stride()
+        stored = Stored(dtype, shape, span, strides, start)
+        return ties.setdefault((span.offset, dtype, shape, strides, start), stored)
 
     with _explained(blob, pickled):
         loaded = unpickling.restricted_load(tap, place)
@@ -173,7 +176,7 @@ def _load_whole(blob: Blob, records: list[Span], pickled: bytes, verify: bool) -
             raise
     with _explained(blob, pickled):
         loaded = unpickling.restricted_load(Cursor(blob), "cpu")
-        return _with_tensors_stored(loaded, blob.name, lambda tensor: _in_memory(tensor, blob.name))
+        return _in_memory(loaded, blob.name)
 
 
 def _name_records(blob: Blob, records: list[Span]) -> None:
@@ -186,12 +189,17 @@ def _name_records(blob: Blob, records: list[Span]) -> None:
                     span.name = name
 
 
-def _in_memory(tensor: torch.Tensor, file: str) -> Stored:
-    if tensor.is_nested:
-        raise format_error(f"{file} holds a nested tensor, which toro does not load.")
-    if tensor.layout is not torch.strided:
-        _require_valid_indices(tensor, file)
-    return Stored(tensor.dtype, tensor.shape, tensor.detach())
+def _in_memory(loaded: Any, file: str) -> tuple[dict[Any, Any], bool]:
+    ties: dict[Hashable, Stored] = {}
+
+    def store(tensor: torch.Tensor) -> Stored:
+        if tensor.is_nested:
+            raise format_error(f"{file} holds a nested tensor, which toro does not load.")
+        if tensor.layout is not torch.strided:
+            _require_valid_indices(tensor, file)
+        return ties.setdefault(tie_of(tensor), Stored(tensor.dtype, tensor.shape, tensor.detach()))
+
+    return _with_tensors_stored(loaded, file, store)
 
 
 def _require_valid_indices(sparse: torch.Tensor, file: str) -> None:
@@ -220,12 +228,10 @@ def _with_tensors_stored(
     loaded: Any, file: str, store: Callable[[torch.Tensor], Stored]
 ) -> tuple[dict[Any, Any], bool]:
     """What torch loaded as an archive's tree, and whether it was a bare tensor."""
-    ties: dict[Hashable, Stored] = {}
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            tie = tie_of(leaf)
-            return ties.get(tie) or ties.setdefault(tie, store(leaf))
+            return store(leaf)
         if isinstance(leaf, torch.nn.Module):  # the user's own allow-list let it through
             raise unpickling.whole_module(file, type(leaf).__name__)
         return leaf

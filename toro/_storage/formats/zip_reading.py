@@ -40,17 +40,17 @@ class Zip:
         self.blob = blob
         count = self._declared_count()
         try:
-            self._file = zipfile.ZipFile(Cursor(blob))
+            file = zipfile.ZipFile(Cursor(blob))
         except (*ZIP_ERRORS, OSError, ValueError, OverflowError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise
             raise damaged(blob.name, f"its zip directory is unreadable ({error})") from None
-        infos = self._file.infolist()
+        infos = file.infolist()
         if count != 0xFFFF and count != len(infos) & 0xFFFF:
             raise damaged(blob.name, f"its zip directory lists {len(infos):,} of {count:,} members")
         self.members: dict[str, Span] = {}
         for info in infos:
-            span = self._locate(info)
+            span = self._locate(file, info)
             if not span.name.endswith("/") and self.members.setdefault(span.name, span) is not span:
                 raise damaged(blob.name, f"it holds {span.name!r} twice")
         if sum(info.compress_size for info in infos) > blob.size:
@@ -71,7 +71,7 @@ class Zip:
             raise truncated(blob.name, blob.size, size)
         raise damaged(blob.name, "its zip directory is missing")
 
-    def _locate(self, info: zipfile.ZipInfo) -> Span:
+    def _locate(self, file: zipfile.ZipFile, info: zipfile.ZipInfo) -> Span:
         blob, name, size = self.blob, info.orig_filename, info.file_size
         encoded = name.encode("utf-8" if info.flag_bits & _UTF8_FLAG else "cp437")
         header = blob.read(info.header_offset, 30 + len(encoded)) if info.header_offset >= 0 else b""
@@ -92,7 +92,7 @@ class Zip:
             return Span(blob, start, size, name, info.CRC)
         if not info.compress_type or size > info.compress_size * _BEST_DEFLATE_RATIO:
             raise damaged(blob.name, f"{name!r} claims {size:,} bytes, and has {info.compress_size:,}")
-        return Span(blob, 0, size, name, info.CRC, inflate=functools.partial(self._file.open, info))
+        return Span(blob, 0, size, name, info.CRC, inflate=functools.partial(file.open, info))
 
     def first(self, span: Span, count: int) -> bytes:
         """The first `count` bytes of a member."""
