@@ -18,6 +18,7 @@ from toro._index import A, E, I, N, S, Sf, St, T
 from toro._random import seed
 from toro._tensor.base import unwrap, wrap
 from toro._tensor.tensor import Tensor
+from toro._weights import LoadReport, inspect, load, load_checkpoint, load_into, save, save_checkpoint
 
 __all__ = [
     "BF16",
@@ -42,6 +43,7 @@ __all__ = [
     "GradError",
     "I",
     "IndexingError",
+    "LoadReport",
     "N",
     "S",
     "Sf",
@@ -51,8 +53,14 @@ __all__ = [
     "Tensor",
     "ToroError",
     "best_device",
+    "inspect",
+    "load",
+    "load_checkpoint",
+    "load_into",
     "no_grad",
     "parameters",
+    "save",
+    "save_checkpoint",
     "seed",
     "unwrap",
     "wrap",

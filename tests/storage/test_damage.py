@@ -64,7 +64,7 @@ def test_a_file_that_another_program_rewrote_loads_unverified(tmp_path):
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata()
     safetensors.torch.save_file({"new": torch.zeros(2)}, path, metadata)
-    with pytest.raises(FormatError, match="another program.*verify=False"):
+    with pytest.raises(FormatError, match=r"another program.*verify=False"):
         toro.load(path)
     assert same(toro.load(path, verify=False), {"new": torch.zeros(2)})
 
