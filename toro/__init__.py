@@ -2,7 +2,14 @@
 
 from torch import no_grad
 
+from toro._autograd.custom import custom_grad
+from toro._autograd.functional import functional
+from toro._autograd.gradcheck import gradcheck
 from toro._autograd.parameters import parameters
+from toro._autograd.products import hvp, jvp, vjp
+from toro._autograd.report import grad_report
+from toro._autograd.transforms import grad, hessian, jacobian, per_sample_grad, value_and_grad, vmap
+from toro._autograd.trees import tree_map
 from toro._devices import Cpu, Cuda, best_device
 from toro._dtypes import BF16, C64, C128, F16, F32, F64, I8, I16, I32, I64, U8, Bool
 from toro._errors import (
@@ -53,15 +60,29 @@ __all__ = [
     "Tensor",
     "ToroError",
     "best_device",
+    "custom_grad",
+    "functional",
+    "grad",
+    "grad_report",
+    "gradcheck",
+    "hessian",
+    "hvp",
     "inspect",
+    "jacobian",
+    "jvp",
     "load",
     "load_checkpoint",
     "load_into",
     "no_grad",
     "parameters",
+    "per_sample_grad",
     "save",
     "save_checkpoint",
     "seed",
+    "tree_map",
     "unwrap",
+    "value_and_grad",
+    "vjp",
+    "vmap",
     "wrap",
 ]

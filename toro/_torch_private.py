@@ -87,3 +87,13 @@ def has_loading_code(module: torch.nn.Module) -> bool:
         or not type(part)._load_from_state_dict.__module__.startswith("torch.nn.modules.")
         for part in module.modules()
     )
+
+
+def in_transform() -> bool:
+    """Whether a torch.func transform is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def output_types(node: torch.autograd.graph.Node) -> list[tuple[torch.dtype, list[int] | str]]:
+    """The dtype and shape of each tensor that the operation behind a backward node gave."""
+    return [(m.dtype, "[nested]" if m.is_nested_tensor else list(m.shape)) for m in node._input_metadata]

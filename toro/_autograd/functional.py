@@ -1,0 +1,59 @@
+"""A module as a function of its parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from toro._autograd.bridge import Function
+from toro._autograd.trees import sketch
+from toro._errors import ToroError, blend
+from toro._tensor.base import unwrap, wrap, wrap_one
+from toro._tensor.modules import refuse_hidden_tensors
+from toro._tensor.tensor import Tensor
+
+
+def functional(module: torch.nn.Module) -> tuple[Function, dict[str, Tensor]]:
+    """`(apply, params)`, where `apply(params, *args, **kwargs)` runs `module` with those parameters.
+
+    `params` holds the trainable parameters by name. Like a `state_dict`, they are untracked and share
+    the module's memory. Frozen parameters and buffers stay in the module, unless you add them to the
+    dict. As with `through`, the module sees plain torch tensors.
+
+    >>> apply, params = functional(torch.nn.Linear(2, 1))
+    >>> toro.grad(lambda p: apply(p, Tensor([3.0, 4.0])).sum())(params)
+    {'weight': Tensor([[3., 4.]]), 'bias': Tensor([1.])}
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise blend(ToroError, TypeError)(f"functional: expected an nn.Module, not {sketch(module)}.")
+    refuse_hidden_tensors(module, "functional")
+    trainable = {}
+    for name, parameter in module.named_parameters():
+        if isinstance(parameter, torch.nn.parameter.UninitializedParameter):
+            raise blend(ToroError, ValueError)(
+                f"functional: {name} is lazy and has no shape yet. Call the module once first."
+            )
+        if parameter.requires_grad:
+            trainable[name] = wrap_one(parameter.detach())
+    required = list(trainable)
+    known = {name for name, _ in [*module.named_parameters(), *module.named_buffers()]}
+
+    def apply(params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the module with `params` in place of its own."""
+        if not isinstance(params, Mapping):
+            raise blend(ToroError, TypeError)(
+                f"apply: the first argument is the dict of parameters, not {sketch(params)}."
+            )
+        # torch would pass over a misspelt name, whose gradient is then zero, and use the module's own.
+        if not known.issuperset(params) or any(name not in params for name in required):
+            problems = [f"{name!r} is unknown" for name in params if name not in known]
+            problems += [f"{name!r} is missing" for name in required if name not in params]
+            raise blend(ToroError, ValueError)(
+                f"apply: the parameters do not fit {type(module).__name__}: {', '.join(problems)}."
+            )
+        plain = {name: unwrap(value) for name, value in params.items()}
+        return wrap(torch.func.functional_call(module, plain, unwrap(args), unwrap(kwargs)))
+
+    return apply, trainable

@@ -1,0 +1,107 @@
+"""Gradients of a loss that has been computed already."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+from toro._autograd.nodes import inputs_of, node_of, reachable
+from toro._autograd.trees import leaves, map_paths, sketch
+from toro._errors import GradError, blend
+from toro._explain import describe, explain
+from toro._tensor.base import unwrap, wrap_one
+from toro._tensor.modules import refuse_hidden_tensors
+
+# On the node of a gradient, the node of its loss. A gradient depends on all that its loss depends on,
+# though its own graph leaves out the inputs in which the loss is linear.
+_ORIGIN = "toro.gradient_of"
+
+
+def grad_wrt(loss: torch.Tensor, x: Any, create_graph: bool, allow_unused: bool, retain_graph: bool) -> Any:
+    """The gradients of `loss` in the structure of `x`, as Tensors."""
+    if loss.numel() != 1:
+        raise _refusal(f"the loss, {describe(loss)}, is not one number. Reduce it with .sum() or .mean().")
+    if not loss.is_floating_point():
+        raise _refusal(f"the loss, {describe(loss)}, is not a real floating-point number.")
+    tree = map_paths(_opened, "grad_wrt", "x", unwrap(x))
+    inputs = leaves(tree, "x")
+    if not inputs:
+        raise _refusal(f"x, {sketch(x)}, holds no tensor to differentiate by.")
+    for path, leaf in inputs:
+        if not isinstance(leaf, torch.Tensor):
+            raise _refusal(f"{path} is {sketch(leaf)}, not a tensor.")
+        if not leaf.requires_grad:
+            raise _refusal(
+                f"{path}, {describe(leaf)}, is not tracked. Compute the loss from the result of .with_grad()."
+            )
+
+    tensors = [leaf for _, leaf in inputs]
+    found: tuple[torch.Tensor | None, ...] = (None,) * len(tensors)
+    if loss.requires_grad:
+        try:
+            found = torch.autograd.grad(
+                loss, tensors, None, retain_graph or create_graph, create_graph, allow_unused=True
+            )
+        except Exception as error:
+            raise explain(error, "grad_wrt", [loss])  # noqa: B904
+    if not allow_unused:
+        _refuse_unused(loss, [pair for pair, gradient in zip(inputs, found, strict=True) if gradient is None])
+
+    gradients = []
+    for tensor, gradient in zip(tensors, found, strict=True):
+        gradient = torch.zeros_like(tensor) if gradient is None else gradient
+        gradients.append(wrap_one(_differentiable(gradient, tensor, loss) if create_graph else gradient))
+    remaining = iter(gradients)
+    return map_paths(lambda path, leaf: next(remaining), "grad_wrt", "x", tree)
+
+
+def _opened(path: str, leaf: Any) -> Any:
+    if not isinstance(leaf, torch.nn.Module):
+        return leaf
+    refuse_hidden_tensors(leaf, "grad_wrt")
+    return {name: parameter for name, parameter in leaf.named_parameters() if parameter.requires_grad}
+
+
+def _refuse_unused(loss: torch.Tensor, without_gradient: list[tuple[str, torch.Tensor]]) -> None:
+    if not without_gradient:
+        return
+    used = reachable(node_of(loss), _inputs_and_origin) if loss.requires_grad else {}
+    unused = [
+        f"{path}, {describe(tensor)}" for path, tensor in without_gradient if node_of(tensor) not in used
+    ]
+    if not unused:
+        return
+    if loss.requires_grad:
+        cure = "Pass allow_unused=True to get zeros."
+    else:
+        cure = (
+            "It is not tracked at all: it was computed under no_grad, from detached tensors, or from a"
+            " gradient taken without create_graph=True."
+        )
+    raise _refusal(f"the loss does not depend on {', nor on '.join(unused)}. {cure}")
+
+
+def _inputs_and_origin(node: Node) -> list[Node]:
+    notes: Any = node.metadata
+    return inputs_of(node) + ([notes[_ORIGIN]] if _ORIGIN in notes else [])
+
+
+@torch.enable_grad()
+def _differentiable(gradient: torch.Tensor, tensor: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
+    """`gradient`, tracked even where it is constant, with a node of its own that remembers `loss`."""
+    if gradient.requires_grad:
+        linked = gradient.clone()
+    else:
+        # Unlike adding `0 * tensor`, this leaves the values alone where `tensor` is infinite.
+        always = torch.ones((), dtype=torch.bool, device=tensor.device)
+        linked = torch.where(always, gradient.to_dense(), tensor.to_dense())
+    if loss.requires_grad:
+        notes: Any = node_of(linked).metadata
+        notes[_ORIGIN] = node_of(loss)
+    return linked
+
+
+def _refusal(message: str) -> GradError:
+    return blend(GradError, RuntimeError)(f"grad_wrt: {message}")

@@ -1,0 +1,231 @@
+"""Comparing a function's backward pass with finite differences."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from toro._autograd.bridge import Function, is_differentiable, require_function
+from toro._autograd.precision import DoublePrecision, widen
+from toro._autograd.table import Table
+from toro._autograd.trees import leaves, map_paths, sketch
+from toro._errors import DTypeError, GradError, ToroError, blend
+from toro._explain import describe
+from toro._tensor.base import unwrap, wrap
+
+
+class CheckedInput(NamedTuple):
+    """One input's line in the report of a gradient check."""
+
+    name: str
+    tensor: str
+    derivatives: int
+    max_error: float
+
+
+@dataclass(frozen=True, repr=False)
+class GradcheckReport(Table):
+    """What a `gradcheck` that passed has compared."""
+
+    rows: tuple[CheckedInput, ...]
+
+    _headings = ("name", "tensor", "derivatives", "max error")
+
+    @property
+    def max_error(self) -> float:
+        """The largest absolute difference between a derivative and its estimate."""
+        return max(row.max_error for row in self.rows)
+
+    def _cells(self) -> list[tuple[tuple[str, ...], bool]]:
+        return [
+            ((name, tensor, str(count), f"{error:.1e}"), False) for name, tensor, count, error in self.rows
+        ]
+
+    def _summary(self) -> str:
+        return "The backward pass agrees with finite differences."
+
+
+def gradcheck(
+    f: Function, /, *inputs: Any, eps: float = 1e-6, atol: float = 1e-5, rtol: float = 1e-3
+) -> GradcheckReport:
+    """Compare the derivatives of `f` at `inputs` with central differences of step `eps`, in float64.
+
+    Every element of every floating-point or complex input is checked, tracked or not, against every
+    element of the output. A derivative that is further than `atol + rtol * |estimate|` from its
+    estimate raises `GradError`.
+
+    >>> gradcheck(lambda x, w: x.matmul(w).tanh(), Tensor.randn(2, 3), Tensor.randn(3)).max_error < 1e-8
+    True
+    """
+    require_function(f, "gradcheck")
+    if not (eps > 0 and atol >= 0 and rtol >= 0):
+        raise blend(ToroError, ValueError)("gradcheck: eps must be positive, and atol and rtol not negative.")
+    with torch.inference_mode(False), torch.enable_grad():
+        subject = _Subject(f, unwrap(inputs))
+        jacobians = subject.by_backward()
+        rows = []
+        for which, computed in enumerate(jacobians):
+            estimated = subject.by_differences(which, eps)
+            errors = (computed - estimated).abs()
+            # Written so that a NaN on either side fails.
+            wrong = ~(errors <= atol + rtol * estimated.abs()) | errors.isinf()
+            if wrong.any():
+                raise _mismatch(subject, which, computed, estimated, wrong)
+            name, tensor = subject.inputs[which]
+            largest = float(errors.max()) if errors.numel() else 0.0
+            rows.append(CheckedInput(name, describe(tensor), errors.numel(), largest))
+        _check_linearity(subject, jacobians, atol, rtol)
+    return GradcheckReport(tuple(rows))
+
+
+class _Subject:
+    """`f` as a function from real f64 vectors, one for each input tensor, to one such vector."""
+
+    def __init__(self, f: Function, args: tuple[Any, ...]):
+        self.f, self.args = f, args
+        everything = [pair for i, arg in enumerate(args) for pair in leaves(arg, f"input {i}")]
+        self.inputs = [(name, leaf) for name, leaf in everything if is_differentiable(leaf)]
+        if not any(tensor.numel() for _, tensor in self.inputs):
+            raise blend(GradError, ValueError)(
+                "gradcheck: no input holds a floating-point or complex element, so there is nothing to check."
+            )
+        self.points = [_flat(widen(tensor.detach())).clone().requires_grad_() for _, tensor in self.inputs]
+        self.outputs = self._outputs(self.points)
+        self.value = _joined(self.outputs)
+
+    def by_backward(self) -> list[torch.Tensor]:
+        """For each input, the Jacobian with a row for each output element."""
+        rows = []
+        # A loop, since a backward pass that is under test may not work under vmap.
+        for row in range(len(self.value)):
+            weights = torch.zeros_like(self.value)
+            weights[row] = 1
+            rows.append(self.pull_back(weights))
+        return [torch.stack(parts) for parts in zip(*rows, strict=True)]
+
+    def pull_back(self, weights: torch.Tensor) -> list[torch.Tensor]:
+        found: tuple[torch.Tensor | None, ...] = (None,) * len(self.points)
+        if self.value.requires_grad:
+            # Given tensors, torch would hand this call to the mode, and so run backward outside it.
+            output, inputs = get_gradient_edge(self.value), [get_gradient_edge(x) for x in self.points]
+            with DoublePrecision():
+                found = torch.autograd.grad([output], inputs, [weights], retain_graph=True, allow_unused=True)
+        pairs = zip(self.points, found, strict=True)
+        return [(torch.zeros_like(x) if grad is None else grad).to(weights.device) for x, grad in pairs]
+
+    def by_differences(self, which: int, eps: float) -> torch.Tensor:
+        point = self.points[which].detach()
+        estimated = self.value.new_empty(len(self.value), len(point))
+        for column, x in enumerate(point.tolist()):
+            # Far from zero, `eps` is less than the gap between neighbouring floats.
+            step = max(eps, abs(x) * 1e-12)
+            above, below = self._value_at(which, column, x + step), self._value_at(which, column, x - step)
+            estimated[:, column] = (above - below) / ((x + step) - (x - step))
+        return estimated
+
+    def _value_at(self, which: int, column: int, x: float) -> torch.Tensor:
+        points = [point.detach().clone() for point in self.points]
+        points[which][column] = x
+        # Tracked, for the sake of an `f` that differentiates.
+        value = _joined(self._outputs([point.requires_grad_() for point in points])).detach()
+        if value.shape != self.value.shape:
+            name, tensor = self.inputs[which]
+            raise blend(GradError, RuntimeError)(
+                f"gradcheck: the output changes its size when {name}{_element(tensor, column)} moves, so"
+                " the function has no derivative there."
+            )
+        return value
+
+    def _outputs(self, points: list[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+        remaining = iter(points)
+
+        def copied(path: str, leaf: Any) -> Any:
+            if is_differentiable(leaf):
+                return _shaped(next(remaining), leaf).clone()
+            return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+
+        args = wrap(map_paths(copied, "gradcheck", "input", self.args))
+        gpus = sorted({point.device.index for point in points if point.is_cuda})
+        # Each call starts from the same random state, so dropout drops the same elements.
+        with torch.random.fork_rng(gpus), DoublePrecision():
+            result = unwrap(self.f(*args))
+        outputs = [(name, leaf) for name, leaf in leaves(result, "output") if is_differentiable(leaf)]
+        if not any(tensor.numel() for _, tensor in outputs):
+            raise blend(GradError, ValueError)(
+                f"gradcheck: the function returned {sketch(result)}, with no floating-point or complex element."
+            )
+        for name, tensor in outputs:
+            if tensor.requires_grad and widen(tensor) is not tensor:
+                raise blend(DTypeError, RuntimeError)(
+                    f"gradcheck: {name} is {describe(tensor)} for f64 inputs, which is too coarse for finite"
+                    " differences. Let the function follow the dtype of its inputs."
+                )
+        return outputs
+
+
+def _mismatch(
+    subject: _Subject, which: int, computed: torch.Tensor, estimated: torch.Tensor, wrong: torch.Tensor
+) -> GradError:
+    errors = (computed - estimated).abs().nan_to_num(torch.inf).where(wrong, -1)
+    row, column = divmod(int(errors.argmax()), errors.shape[1])
+    given, estimate = float(computed[row, column]), float(estimated[row, column])
+    for name, tensor in subject.outputs:
+        output = name + _element(tensor, row)
+        row -= len(_flat(tensor))
+        if row < 0:
+            break
+    name, tensor = subject.inputs[which]
+    return blend(GradError, RuntimeError)(
+        f"gradcheck: {name}, {describe(tensor)}, has a wrong gradient at element {_element(tensor, column) or '[]'}:"
+        f" for {output}, backward gives {given:.8g} and finite differences give {estimate:.8g}."
+        f" {int(wrong.sum())} of its {wrong.numel()} derivatives differ."
+    )
+
+
+def _check_linearity(subject: _Subject, jacobians: list[torch.Tensor], atol: float, rtol: float) -> None:
+    """Catch a backward pass that is right only for an incoming gradient of 1."""
+    weights = torch.linspace(-2, -0.5, len(subject.value), dtype=torch.float64, device=subject.value.device)
+    for (name, tensor), jacobian, given in zip(
+        subject.inputs, jacobians, subject.pull_back(weights), strict=True
+    ):
+        expected = weights @ jacobian
+        wrong = ~((given - expected).abs() <= atol + rtol * (weights.abs() @ jacobian.abs()))
+        if wrong.any():
+            column = int(wrong.nonzero()[0])
+            raise blend(GradError, RuntimeError)(
+                f"gradcheck: {name}, {describe(tensor)}, has a wrong gradient at element"
+                f" {_element(tensor, column) or '[]'} when the incoming gradient is not 1: backward gives"
+                f" {float(given[column]):.8g} in place of {float(expected[column]):.8g}."
+                " Its result must be linear in `grad`."
+            )
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements as a real vector, with real and imaginary parts side by side."""
+    dense = tensor.to_dense()
+    return (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).flatten()
+
+
+def _shaped(flat: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    if like.is_complex():
+        flat = torch.complex(flat[0::2], flat[1::2])
+    return flat.view(like.shape)
+
+
+def _joined(outputs: list[tuple[str, torch.Tensor]]) -> torch.Tensor:
+    return torch.cat([_flat(widen(tensor)).to(outputs[0][1].device) for _, tensor in outputs])
+
+
+def _element(tensor: torch.Tensor, position: int) -> str:
+    """The index, such as `[1, 0]` or `[2].imag`, of a position in the flat form of `tensor`."""
+    part = ""
+    if tensor.is_complex():
+        position, part = position // 2, (".real", ".imag")[position % 2]
+    index: list[int] = []
+    for size in reversed(tensor.shape):
+        position, rest = divmod(position, max(size, 1))
+        index.insert(0, rest)
+    return (str(index) if index else "") + part

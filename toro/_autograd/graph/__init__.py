@@ -1,0 +1,1 @@
+"""The backward graph, as a text tree and as a picture."""

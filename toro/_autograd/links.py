@@ -1,0 +1,125 @@
+"""Links of a chain that keep its values and change its backward pass."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint as torch_checkpoint
+
+from toro import _torch_private
+from toro._autograd.bridge import Function, is_differentiable, on_plain, require_function
+from toro._autograd.rules import Rule, Tensors, attach
+from toro._autograd.trees import sketch
+from toro._errors import DTypeError, ShapeError, ToroError, blend
+from toro._explain import describe
+from toro._tensor.base import unwrap, wrap_one
+
+
+def straight_through(x: torch.Tensor, f: Function) -> torch.Tensor:
+    require_function(f, "straight_through")
+    _require_differentiable(x, "straight_through")
+    # A copy, in case `f` works in place.
+    hard = unwrap(f(wrap_one(x.detach().clone())))
+    if not isinstance(hard, torch.Tensor) or hard.shape != x.shape:
+        raise blend(ShapeError, RuntimeError)(
+            f"straight_through: the function must keep the shape of {describe(x)}, but gave {sketch(hard)}."
+        )
+    if not is_differentiable(hard):
+        hard = hard.to(x.dtype)
+    # `hard` is a term too, for the sake of any tracked tensor that `f` closes over.
+    return _with_value(x.to(hard.device, hard.dtype) + hard, hard)
+
+
+def scale_grad(x: torch.Tensor, k: Any) -> torch.Tensor:
+    _require_differentiable(x, "scale_grad")
+    factor = _setting(k, x, "scale_grad", "k")
+    return _with_value((x * factor).to(x.dtype), x)
+
+
+def clip_grad(x: torch.Tensor, low: Any, high: Any) -> torch.Tensor:
+    if not x.is_floating_point():
+        raise blend(DTypeError, RuntimeError)(f"clip_grad: {describe(x)} has no real gradient to clip.")
+    if low is None and high is None:
+        raise blend(ToroError, ValueError)("clip_grad: give low, high or both.")
+    low = None if low is None else _setting(low, x, "clip_grad", "low")
+    high = None if high is None else _setting(high, x, "clip_grad", "high")
+    if isinstance(low, (int, float)) and isinstance(high, (int, float)) and not low <= high:
+        raise blend(ToroError, ValueError)(
+            f"clip_grad: low must be at most high, but they are {low} and {high}."
+        )
+    return attach(_Clip(low, high), [x.detach()], [x])[0]
+
+
+def tap_grad(x: torch.Tensor, f: Function) -> torch.Tensor:
+    require_function(f, "tap_grad")
+    _require_differentiable(x, "tap_grad")
+    return attach(_Tap(f), [x.detach()], [x])[0]
+
+
+def checkpoint(f: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    require_function(f, "checkpoint")
+    plain = on_plain(f, kwargs)
+    # torch.func has no saved-tensor hooks, on which checkpointing rests.
+    if _torch_private.in_transform():
+        return plain(*args)
+    return torch_checkpoint(plain, *args, use_reentrant=False)
+
+
+class _Clip(Rule):
+    name = "clip_grad"
+
+    def __init__(self, low: Any, high: Any):
+        self.low, self.high = low, high
+
+    def backward(self, grads: Tensors, saved: Tensors) -> list[torch.Tensor | None]:
+        # Two calls, since one takes either numbers or tensors.
+        grad = grads[0] if self.low is None else grads[0].clamp(min=self.low)
+        return [grad if self.high is None else grad.clamp(max=self.high)]
+
+
+class _Tap(Rule):
+    name = "tap_grad"
+    has_effects = True
+
+    def __init__(self, f: Function):
+        self.f = f
+
+    def backward(self, grads: Tensors, saved: Tensors) -> list[torch.Tensor | None]:
+        # A copy, so that `f` may keep it or write to it.
+        self.f(wrap_one(grads[0].clone()))
+        return [grads[0]]
+
+
+def _with_value(carrier: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """The new tensor `carrier`, with its derivatives and the very bits of `value`.
+
+    Being made of ordinary operations, this works in forward mode and compiles inside a transform.
+    """
+    carrier.detach().copy_(value.detach())
+    return carrier
+
+
+def _require_differentiable(x: torch.Tensor, operation: str) -> None:
+    if not is_differentiable(x):
+        raise blend(DTypeError, RuntimeError)(
+            f"{operation}: {describe(x)} has no gradient, since it is neither floating-point nor complex."
+        )
+
+
+def _setting(value: Any, x: torch.Tensor, operation: str, name: str) -> Any:
+    """A number, or an untracked tensor that broadcasts to the shape of `x`."""
+    value = unwrap(value)
+    if isinstance(value, (int, float)):
+        return value
+    if isinstance(value, torch.Tensor):
+        sizes = zip(value.shape[::-1], x.shape[::-1], strict=False)
+        if value.dim() > x.dim() or any(size != 1 and size != wanted for size, wanted in sizes):
+            raise blend(ShapeError, RuntimeError)(
+                f"{operation}: {name}, {describe(value)}, does not broadcast to {describe(x)}."
+            )
+        return value.detach()
+    if isinstance(value, Real):
+        return float(value)
+    raise blend(ToroError, TypeError)(f"{operation}: {name} is a number or a tensor, not {sketch(value)}.")

@@ -1,0 +1,71 @@
+"""Running a function in double precision, whatever tensors it closes over or creates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from toro._tensor.base import Base, unwrap, wrap_one
+from toro._tensor.interop import _is_in_place
+from toro._trees import replace
+
+_WIDER = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex32: torch.complex128,
+    torch.complex64: torch.complex128,
+}
+_WIDER_CASTS: dict[Any, Any] = {
+    torch.Tensor.half: torch.Tensor.double,
+    torch.Tensor.bfloat16: torch.Tensor.double,
+    torch.Tensor.float: torch.Tensor.double,
+    torch.Tensor.cfloat: torch.Tensor.cdouble,
+}
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` as f64 or c128, if it is of a narrower floating-point or complex dtype."""
+    return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in _WIDER else tensor
+
+
+class DoublePrecision(TorchFunctionMode):
+    """While this is entered, on this thread, an operation that meets a wide tensor is wide throughout.
+
+    New tensors are wide too, so that a wide value written into one is not rounded.
+    """
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        tensors: list[torch.Tensor] = []
+        replace(unwrap((args, kwargs)), torch.Tensor, tensors.append)
+        if any(tensor.dtype in _WIDER.values() for tensor in tensors):
+            # What is written to must stay the tensor that the caller holds.
+            kept = 1 if _writes_to_first(func) else 0
+            args = (*args[:kept], *map(_widened, args[kept:]))
+            kwargs = {name: value if name == "out" else _widened(value) for name, value in kwargs.items()}
+            func = _WIDER_CASTS.get(func, func)
+        result = func(*args, **kwargs)
+        if not tensors and isinstance(result, torch.Tensor) and result.dtype in _WIDER:
+            return widen(result.detach()).requires_grad_(result.requires_grad)
+        return result
+
+
+def _widened(argument: Any) -> Any:
+    if isinstance(argument, torch.dtype):
+        return _WIDER.get(argument, argument)
+    argument = replace(argument, Base, lambda tensor: wrap_one(widen(tensor.raw)))
+    return replace(argument, torch.Tensor, widen)
+
+
+def _writes_to_first(func: Callable[..., Any]) -> bool:
+    return _is_in_place(func) or getattr(func, "__name__", "") in ("__setitem__", "__set__")

@@ -1,0 +1,107 @@
+"""Products with a Jacobian or a Hessian, which never build the matrix."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from toro._autograd.bridge import (
+    Function,
+    Mode,
+    failure,
+    on_plain,
+    require_function,
+    require_mode,
+    scalar_valued,
+)
+from toro._autograd.trees import map_paths, sketch
+from toro._errors import ShapeError, blend
+from toro._tensor.base import unwrap, wrap
+
+
+def jvp(f: Function, primals: Any, tangents: Any, *, has_aux: bool = False) -> tuple[Any, ...]:
+    """`f(*primals)` and its derivative along `tangents`, in forward mode, then `aux` with `has_aux`.
+
+    `primals` is the tuple of `f`'s arguments, or its one argument. `tangents` has the same structure.
+
+    >>> jvp(Tensor.sqr, Tensor([1.0, 2.0]), Tensor([1.0, 10.0]))
+    (Tensor([1., 4.]), Tensor([ 2., 40.]))
+    """
+    require_function(f, "jvp")
+    args, directions = _arguments("jvp", primals, tangents)
+    try:
+        result = torch.func.jvp(on_plain(f, {}), args, directions, has_aux=has_aux)
+    except Exception as error:
+        raise failure(error, "jvp", args, range(len(args)))  # noqa: B904
+    return wrap(result)  # type: ignore[no-any-return]
+
+
+def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`f(*primals)` and its pullback, then `aux` with `has_aux`.
+
+    The pullback takes a gradient for the output, and returns a tuple with one for each primal.
+
+    >>> value, pullback = vjp(Tensor.sqr, Tensor([1.0, 2.0]))
+    >>> pullback(Tensor([1.0, 10.0]))
+    (Tensor([ 2., 40.]),)
+    """
+    require_function(f, "vjp")
+    args = unwrap(primals)
+    try:
+        output, pull, *aux = torch.func.vjp(on_plain(f, {}), *args, has_aux=has_aux)
+    except Exception as error:
+        raise failure(error, "vjp", args, range(len(args)))  # noqa: B904
+
+    def pullback(cotangents: Any) -> Any:
+        plain = _shaped_like(output, unwrap(cotangents), "vjp", "cotangents")
+        try:
+            return wrap(pull(plain))
+        except Exception as error:
+            raise failure(error, "vjp", (plain,))  # noqa: B904
+
+    return (wrap(output), pullback, *wrap(aux))
+
+
+def hvp(f: Function, primals: Any, tangents: Any, *, mode: Mode = "reverse") -> Any:
+    """The Hessian of the scalar `f` at `primals`, times `tangents`, in the structure of `primals`.
+
+    The arguments are those of `jvp`, and `mode` is that of `hessian`.
+
+    >>> hvp(lambda x: x.pow(3).sum(), Tensor([1.0, 2.0]), Tensor([1.0, 10.0]))
+    Tensor([  6., 120.])
+    """
+    require_function(f, "hvp")
+    require_mode(mode, "hvp")
+    args, directions = _arguments("hvp", primals, tangents)
+    gradient = torch.func.grad(scalar_valued(on_plain(f, {}), "hvp", False), tuple(range(len(args))))
+    try:
+        if mode == "forward":
+            product = torch.func.jvp(gradient, args, directions)[1]
+        else:
+            product = torch.func.vjp(gradient, *args)[1](directions)
+    except Exception as error:
+        raise failure(error, "hvp", args, range(len(args)))  # noqa: B904
+    return wrap(product if type(primals) is tuple else product[0])
+
+
+def _arguments(operation: str, primals: Any, tangents: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The plain arguments and their plain tangents, as two tuples."""
+    args = unwrap(primals)
+    directions = _shaped_like(args, unwrap(tangents), operation, "tangents")
+    return (args, directions) if type(args) is tuple else ((args,), (directions,))
+
+
+def _shaped_like(model: Any, vectors: Any, operation: str, name: str) -> Any:
+    """`vectors` in the very containers of `model`: torch also minds the order of a dict's keys."""
+
+    def checked(path: str, wanted: Any, given: Any) -> Any:
+        if isinstance(wanted, torch.Tensor) and not (
+            isinstance(given, torch.Tensor) and given.shape == wanted.shape
+        ):
+            raise blend(ShapeError, RuntimeError)(
+                f"{operation}: {path} must be a tensor shaped like {sketch(wanted)}, not {sketch(given)}."
+            )
+        return given
+
+    return map_paths(checked, operation, name, model, vectors)

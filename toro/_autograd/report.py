@@ -1,0 +1,116 @@
+"""The state of every gradient of a model, in one table."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from toro._autograd.table import Table
+from toro._autograd.trees import leaves, named_tensors, sketch
+from toro._errors import ShapeError, ToroError, blend
+from toro._explain import describe
+from toro._tensor.base import unwrap
+
+Status = Literal["ok", "missing", "zero", "not finite"]
+
+
+class GradRow(NamedTuple):
+    """One tensor's line in a gradient report."""
+
+    name: str
+    tensor: str
+    norm: float | None
+    status: Status
+    detail: str
+
+
+@dataclass(frozen=True, repr=False)
+class GradReport(Table):
+    """What `grad_report` found."""
+
+    rows: tuple[GradRow, ...]
+
+    _headings = ("name", "tensor", "grad norm", "status")
+
+    @property
+    def problems(self) -> dict[str, Status]:
+        """The status of each gradient that is missing, zero or not finite, by name."""
+        return {row.name: row.status for row in self.rows if row.status != "ok"}
+
+    def _cells(self) -> list[tuple[tuple[str, ...], bool]]:
+        return [
+            (
+                (
+                    name,
+                    tensor,
+                    "-" if norm is None else f"{norm:.4g}",
+                    f"{status}: {detail}" if detail else status,
+                ),
+                status != "ok",
+            )
+            for name, tensor, norm, status, detail in self.rows
+        ]
+
+    def _summary(self) -> str:
+        return ", ".join(f"{n} {status}" for status, n in Counter(row.status for row in self.rows).items())
+
+
+def grad_report(params: Any, grads: Any = None) -> GradReport:
+    """A table of each gradient's norm, which flags those that are missing, zero or not finite.
+
+    `params` is a module, a tensor or a tree of them. The gradients are their `grad`s, unless `grads`
+    gives those from a transform, under the same names.
+
+    >>> w, b = Tensor([3.0, 4.0]).with_grad(), Tensor([1.0]).with_grad()
+    >>> _ = w.sqr().sum().backward()
+    >>> grad_report({"w": w, "b": b})
+    name  tensor  grad norm  status
+    w     f32[2]  10         ok
+    b     f32[1]  -          missing: no backward pass reached it
+    1 ok, 1 missing
+    """
+    tensors = named_tensors(params, "", "grad_report")
+    if not tensors:
+        raise blend(ToroError, ValueError)(f"grad_report: there is no tensor in {sketch(params)}.")
+    if grads is None:
+        return GradReport(tuple(_row(name, tensor, *_own_gradient(tensor)) for name, tensor in tensors))
+
+    given = {name: leaf for name, leaf in leaves(unwrap(grads)) if isinstance(leaf, torch.Tensor)}
+    shapes = {name: tensor.shape for name, tensor in tensors}
+    for name, gradient in given.items():
+        if gradient.shape != shapes.get(name):
+            raise blend(ShapeError, ValueError)(
+                f"grad_report: grads holds {describe(gradient)} as {name or 'the whole'}, and params holds no"
+                " tensor of that name and shape."
+            )
+    return GradReport(tuple(_row(name, tensor, given.get(name), "not in grads") for name, tensor in tensors))
+
+
+def _own_gradient(tensor: torch.Tensor) -> tuple[torch.Tensor | None, str]:
+    """The gradient, and the reason to give if there is none."""
+    if not tensor.is_leaf and not tensor.retains_grad:
+        return None, "not a leaf"
+    return tensor.grad, "no backward pass reached it" if tensor.requires_grad else "not tracked"
+
+
+def _row(name: str, tensor: torch.Tensor, gradient: torch.Tensor | None, why_missing: str) -> GradRow:
+    head = name or "tensor", describe(tensor)
+    if gradient is None:
+        return GradRow(*head, None, "missing", why_missing)
+    values = gradient.detach()
+    if values.layout != torch.strided:
+        values = values.to_sparse().coalesce().values()
+    sizes = values.abs()
+    if not sizes.any():
+        return GradRow(*head, 0.0, "zero", "")
+    largest = sizes.max()
+    if not largest.isfinite():
+        counts = {"nan": int(sizes.isnan().sum()), "inf": int(sizes.isinf().sum())}
+        detail = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+        return GradRow(*head, float(largest), "not finite", detail)
+    # Scaled first, since the squares of a vanishing or exploding gradient leave the dtype's range.
+    norm = float(largest) * float(torch.linalg.vector_norm((sizes / largest).float()))
+    return GradRow(*head, norm, "ok", "")

@@ -1,0 +1,34 @@
+"""Reports that show as a table, in a terminal and in a notebook."""
+
+from __future__ import annotations
+
+from html import escape
+
+
+class Table:
+    """A report whose subclass supplies the cells and a summary."""
+
+    _headings: tuple[str, ...]
+
+    def _cells(self) -> list[tuple[tuple[str, ...], bool]]:
+        """Each row's cells, and whether the row should stand out."""
+        raise NotImplementedError
+
+    def _summary(self) -> str:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        rows = [self._headings, *(cells for cells, _ in self._cells())]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, self._summary()])
+
+    def _repr_html_(self) -> str:
+        rows = [_html_row("th", self._headings, False)]
+        rows += [_html_row("td", cells, flagged) for cells, flagged in self._cells()]
+        return f"<table>{''.join(rows)}</table><p>{escape(self._summary())}</p>"
+
+
+def _html_row(tag: str, cells: tuple[str, ...], flagged: bool) -> str:
+    style = "text-align:left" + (";color:#d9480f;font-weight:bold" if flagged else "")
+    return "<tr>" + "".join(f'<{tag} style="{style}">{escape(cell)}</{tag}>' for cell in cells) + "</tr>"
