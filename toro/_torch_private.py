@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Sequence
+import sys
+import traceback
+from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import torch
 from einops._backends import TorchBackend as EinopsTorchBackend
@@ -16,6 +18,8 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from toro._callers import callee
 
 __all__ = ["EinopsTorchBackend", "default_collate_fn_map", "pytree"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # From torch 2.14, `Function.apply` is written in C, and leaves no frame of its own.
 APPLY_IS_NATIVE: Final = inspect.isbuiltin(torch.autograd.Function.apply)
@@ -69,6 +73,28 @@ def apply_arguments(frame: FrameType) -> Sequence[Any] | None:
         return None
     # Up to torch 2.10, checkpointing holds its inputs in a Function that no gradient passes through.
     return () if frame.f_locals["cls"].__name__ == "_NoopSaveInputs" else frame.f_locals["args"]
+
+
+def at_compile_time(f: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
+    f._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return f
+
+
+@at_compile_time
+def swapped_operator() -> str | None:
+    """The method of the operator that torch.compile is tracing, if it has swapped the operands.
+
+    For `wrapper @ raw` or `wrapper -= raw`, it hands `__torch_function__` the plain tensor first, with a
+    function that does not make up for that. Only its own frame still knows what the user wrote.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "dispatch_torch_function" and (caller := frame.f_back):
+            if caller.f_code.co_name != "_handle_insert_op_in_graph" or "tmp" not in caller.f_locals:
+                return None
+            name = caller.f_locals["self"].fn.__name__
+            return "__matmul__" if name == "imatmul" else f"__{name.rstrip('_')}__"
+    return None
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -1,3 +1,4 @@
+import operator
 import shutil
 
 import pytest
@@ -68,6 +69,22 @@ def test_a_chain_compiles_to_one_graph_once(name):
         x, w = Tensor.randn(4, 4), Tensor.randn(4, 4)
         assert_close(_run(compiled, x, w), _run(CHAINS[name], x, w))
     assert counter.frame_count == 1
+
+
+OPERATORS = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift matmul".split()
+OPERATORS += [f"i{name.rstrip('_')}" for name in OPERATORS] + "lt le gt ge eq ne getitem".split()
+
+
+@pytest.mark.parametrize("wrapped", ["left", "right"])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_compiled_operator_keeps_the_order_of_mixed_operands_and_writes_in_place(name, wrapped):
+    a, b = torch.randint(1, 4, (4, 4)), torch.randint(1, 4, (4, 4))
+    a = a.float() if name == "itruediv" else a
+    ours, apply = a.clone(), getattr(operator, name)
+    operands = (Tensor(ours), b) if wrapped == "left" else (ours, Tensor(b))
+    result = torch.compile(lambda x, y: apply(x, y), fullgraph=True, backend="eager")(*operands)
+    assert_close(toro.unwrap(result), apply(a, b))
+    assert_close(ours, a)
 
 
 def test_the_matmul_operator_compiles_whole_from_torch_2_14():

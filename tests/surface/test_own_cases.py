@@ -198,6 +198,8 @@ ELSEWHERE = {
         retain_grad zero_grad""",
     "tensor/test_creation.py": "raw",
     "tensor/test_files.py": "save load",
+    "autograd/test_in_a_chain.py": """grad_wrt grad_of jacobian hessian straight_through scale_grad clip_grad
+        tap_grad checkpoint grad_graph""",
 }
 
 

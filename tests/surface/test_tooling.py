@@ -80,7 +80,7 @@ def test_pyright_accepts_chains_and_flags_mistakes(script):
     assert {error["range"]["start"]["line"] + 1 for error in errors} == WRONG_LINES, output
 
 
-@pytest.mark.parametrize("line", ["x.exp().sum(0).", "x.topk(1).values.", "Tensor.cat([x, x]).relu()."])
+@pytest.mark.parametrize("line", ["x.exp().sum(0).", "(x + 1)[0].T.", "Tensor.cat([x, x]).relu()."])
 def test_ipython_completes_every_method_after_a_chain(line):
     completer = pytest.importorskip("IPython.core.completer")
     shell = pytest.importorskip("IPython.core.interactiveshell").InteractiveShell.instance()

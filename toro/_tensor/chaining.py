@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
+import einops
 import torch
 from torch import Tensor as Raw
 
@@ -16,10 +17,6 @@ from toro._tensor.base import Base, call, unwrap, wrap
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
-
-from typing import Concatenate, ParamSpec, TypeVar
-
-import einops
 
 _P = ParamSpec("_P")
 _Out = TypeVar("_Out")

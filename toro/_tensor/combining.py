@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from toro._tensor.tensor import Tensor
 else:
-    from toro._tensor.descriptors import static_only
+    from toro._tensor.descriptors import StaticOnly as static_only
 
 
 def where(condition: TensorLike, input: Operand, other: Operand) -> Tensor:

@@ -1,4 +1,8 @@
-"""Methods that differ between the class and its instances."""
+"""Methods that differ between the class and its instances.
+
+`torch.compile` dictates their form. It skips `__get__` for a subclass of `staticmethod`, which would drop
+the instance in silence. On the class it calls the descriptor itself, and then guards on `Tensor.name.static`.
+"""
 
 from __future__ import annotations
 
@@ -19,34 +23,38 @@ _RIGHT_FORMS = {
 
 
 class TwoForms:
-    """`static` on the class, and `method` on an instance.
-
-    It is no subclass of `staticmethod`, for which `torch.compile` would skip `__get__` on instances.
-    """
+    """`static` on the class, and `method` on an instance."""
 
     def __init__(self, static: Callable[..., Any], method: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, static)
         self.static = static
         self.method = method
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self.static if instance is None else functools.partial(self.method, instance)
+        return self if instance is None else functools.partial(self.method, instance)
 
-    # On the class, older releases of `torch.compile` call the descriptor itself.
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.static(*args, **kwargs)
 
 
-def static_only(static: Callable[..., Any]) -> TwoForms:
+class StaticOnly(TwoForms):
     """A static method that raises when called on an instance, which it would otherwise ignore."""
-    name = static.__name__
-    form = _RIGHT_FORMS.get(name, f"Tensor.{name}([x, y])")
 
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise blend(ToroError, TypeError)(
-            f"{name} is static, so x.{name}(...) would leave x out. Write {form}."
-        )
+    def __init__(self, static: Callable[..., Any]) -> None:
+        name = static.__name__
+        form = _RIGHT_FORMS.get(name, f"Tensor.{name}([x, y])")
 
-    return TwoForms(static, refuse)
+        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+            raise blend(ToroError, TypeError)(
+                f"{name} is static, so x.{name}(...) would leave x out. Write {form}."
+            )
+
+        super().__init__(static, refuse)
+        vars(static)["static"] = static
+
+    # The function itself is quicker to call than the descriptor, and completion can see through it.
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self.static if instance is None else self.method
 
 
 def on_the_class(static: Callable[..., Any]) -> Callable[[_Method], _Method]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,28 +14,12 @@ from toro._errors import GradError, blend
 from toro._explain import describe, explain
 from toro._tensor.base import Base, unwrap, wrap_one, wrap_result
 from toro._tensor.data import to_raw
+from toro._torch_private import at_compile_time, swapped_operator
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
 
-_IN_PLACE_OPERATORS = frozenset(
-    f"__i{name}__"
-    for name in [
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    ]
-)
+_IN_PLACE_OPERATOR = re.compile(r"__i(add|sub|mul|(true|floor)?div|mod|pow|and|x?or|[lr]shift)__")
 
 
 class Interop(Base):
@@ -55,7 +40,10 @@ class Interop(Base):
     ) -> Any:
         plain = unwrap(args)
         options = unwrap(kwargs) if kwargs else {}
-        if not torch.compiler.is_dynamo_compiling() and plain is args and (not kwargs or options is kwargs):
+        if torch.compiler.is_dynamo_compiling():
+            if (method := swapped_operator()) and isinstance(args[1], Base):
+                return getattr(args[1], method)(args[0])
+        elif plain is args and (not kwargs or options is kwargs):
             return NotImplemented  # a Tensor in some container that we cannot open would loop for ever
         try:
             result = func(*plain, **options)
@@ -96,9 +84,10 @@ class Interop(Base):
         return self.raw.__dlpack_device__()
 
 
+@at_compile_time
 def _is_in_place(func: Callable[..., Any]) -> bool:
     name = getattr(func, "__name__", "")
-    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    return bool(_IN_PLACE_OPERATOR.fullmatch(name)) or (name.endswith("_") and not name.endswith("__"))
 
 
 def _implicit_array(raw: torch.Tensor) -> npt.NDArray[Any]:
