@@ -49,11 +49,15 @@ WIDER = [
 VIEWS = {"x.reshape([2, -1])", "x[1]", "x[1:3]", "x.transpose(0, 1)", "x.unsqueeze(0)"}
 
 
-def measure(operation, size):
-    """Seconds per call in torch, toro and EagerPy, all on the same memory."""
+def operands(size):
     torch.manual_seed(0)
     x, y = torch.rand(size, size) + 0.1, torch.rand(size, size) + 0.1
-    plain = {"x": x, "y": y, "mask": x > y, "ones": torch.ones_like(x), "row": y[0], "index": x.argsort()}
+    return {"x": x, "y": y, "mask": x > y, "ones": torch.ones_like(x), "row": y[0], "index": x.argsort()}
+
+
+def measure(operation, size):
+    """Seconds per call in torch, toro and EagerPy, all on the same memory."""
+    plain = operands(size)
     names = {"torch": torch, "F": F, "Tensor": Tensor, "eagerpy": eagerpy}
     contenders = {}
     for label, code, wrap in zip(

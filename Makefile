@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test bench docs
+
+demo: .venv/demo.installed
+	@$(BIN)/python notebooks/run.py notebooks/digits.ipynb
+
+test: .venv/dev.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest -n auto --maxprocesses 8
+
+bench: .venv/dev.installed
+	$(BIN)/python -m benchmarks $(ONLY)
+
+docs: .venv/dev.installed
+	$(BIN)/mkdocs build --strict
+
+# One stamp for each extra of pyproject.toml.
+.venv/%.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@
