@@ -50,7 +50,7 @@ def forwards(entries: Sequence[Any], shape: Sequence[int]) -> tuple[tuple[Any, .
     picked_rank = 0
     for i, entry in enumerate(entries):
         if is_backwards(entry) and axes[i] < len(shape):
-            steps = range(*entry.indices(shape[axes[i]]))
+            steps = range(shape[axes[i]])[entry]
             turned[i] = slice(steps[-1], steps[0] + 1, -steps.step) if len(steps) else slice(0, 0)
             result.append(True)
         elif entry is ...:

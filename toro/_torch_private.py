@@ -20,6 +20,7 @@ from toro._callers import callee
 __all__ = ["EinopsTorchBackend", "default_collate_fn_map", "pytree"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Object = TypeVar("_Object")
 
 # From torch 2.14, `Function.apply` is written in C, and leaves no frame of its own.
 APPLY_IS_NATIVE: Final = inspect.isbuiltin(torch.autograd.Function.apply)
@@ -73,6 +74,23 @@ def apply_arguments(frame: FrameType) -> Sequence[Any] | None:
         return None
     # Up to torch 2.10, checkpointing holds its inputs in a Function that no gradient passes through.
     return () if frame.f_locals["cls"].__name__ == "_NoopSaveInputs" else frame.f_locals["args"]
+
+
+def _new_in_python(cls: type[_Object]) -> _Object:
+    return object.__new__(cls)
+
+
+# `object.__new__` under a name of its own is the quickest way to an instance, but older compilers follow
+# it only when it is spelt out.
+new: Final = object.__new__ if torch.__version__ >= "2.13" else _new_in_python
+
+
+def never_compiled_alone(f: _Function) -> _Function:
+    """Keep torch.compile from compiling `f` by itself when eager code calls it. It may still be inlined."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(f.__code__, frames._FrameExecStrategy(skip, skip))
+    return f
 
 
 def at_compile_time(f: _Function) -> _Function:

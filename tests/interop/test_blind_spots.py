@@ -106,12 +106,20 @@ def test_a_function_refuses_a_tensor_inside_a_transform():
         torch.func.grad(lambda raw: Product.apply(Tensor(raw), raw).raw.sum())(torch.ones(1))
 
 
+class Untraceable(Double):
+    @staticmethod
+    def forward(ctx, x):
+        torch._dynamo.graph_break()
+        return x * 2
+
+
+@pytest.mark.parametrize("function", [Double, Untraceable])
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_compiled_function_never_loses_the_gradient(backend):
+def test_a_compiled_function_never_loses_the_gradient(backend, function):
     x = Tensor([1.0]).with_grad()
     torch.compiler.reset()
     try:
-        torch.compile(lambda t: (Double.apply(t) + t).sum(), backend=backend)(x).backward()
+        torch.compile(lambda t: (function.apply(t) + t).sum(), backend=backend)(x).backward()
     except GradError:
         assert x.grad is None
     else:
@@ -160,6 +168,7 @@ def test_a_module_with_backward_hooks_needs_through(register):
     assert fired == [1]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="a case that remains on older releases")
 def test_checkpoint_notices_a_later_change_of_its_input():
     x = Tensor([1.0]).with_grad() * 1
     loss = checkpoint(lambda t: (t * 2).sin(), x, use_reentrant=False)

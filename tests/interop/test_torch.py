@@ -177,7 +177,7 @@ def test_autograd_grad_and_backward():
     (first,) = torch.autograd.grad((x**3).sum(), x, create_graph=True)
     (second,) = torch.autograd.grad([first], [x], [Tensor([1.0, 1.0])], retain_graph=True)
     assert (first.raw.tolist(), second.raw.tolist()) == ([3, 12], [6, 12])
-    torch.autograd.backward(first.sum())
+    first.sum().backward()
     assert x.grad.tolist() == [6, 12]
 
 

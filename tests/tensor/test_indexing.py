@@ -120,7 +120,7 @@ def test_negative_steps_beside_index_tensors_follow_torch(case):
     t = Tensor(raw.clone())
     assert_close(t.at(cases).raw, picked)
     t[index] = -1 - picked
-    assert_close(t.raw, torch.where(torch.isin(raw, picked), -1 - raw, raw))
+    assert_close(t.raw, torch.where(torch.isin(raw, picked.contiguous()), -1 - raw, raw))
 
 
 def test_torch_wins_where_a_slice_splits_an_int_from_a_list():

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor as Raw
 
 from toro._explain import explain
+from toro._torch_private import new
 from toro._trees import replace
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 TorchFn = Callable[..., Any]
 
-_new = object.__new__
 _SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size})
 _PLAIN = _SCALARS | {Raw, torch.nn.Parameter}
 _TUPLES = frozenset({tuple, *torch.return_types.all_return_types})
@@ -41,7 +41,7 @@ class Base:
 
     def _unary(self, fn: TorchFn) -> Tensor:
         """`fn(raw)`, where that is sure to be one tensor."""
-        out = _new(Tensor)
+        out = new(Tensor)
         try:
             out.raw = fn(self.raw)
         except Exception as error:
@@ -66,7 +66,7 @@ class Base:
             raise explain(error, fn, (self.raw, unwrap(other)))
         if type(result) is not Raw:
             return wrap_result(result)
-        out: Any = _new(Tensor)
+        out: Any = new(Tensor)
         out.raw = result
         return out  # type: ignore[no-any-return]
 
@@ -81,7 +81,7 @@ class Base:
             raise explain(error, fn, (self.raw, unwrap(first), unwrap(second)))
         if type(result) is not Raw:
             return wrap_result(result)
-        out: Any = _new(Tensor)
+        out: Any = new(Tensor)
         out.raw = result
         return out  # type: ignore[no-any-return]
 
@@ -126,7 +126,7 @@ def call(fn: TorchFn, /, *args: Any, **kwargs: Any) -> Result:  # type: ignore[t
         raise explain(error, fn, plain, kwargs)
     if type(result) is not Raw:
         return wrap_result(result)
-    out: Any = _new(Tensor)
+    out: Any = new(Tensor)
     out.raw = result
     return out  # type: ignore[no-any-return]
 
@@ -145,14 +145,14 @@ def combine(fn: TorchFn, tensors: Iterable[Any], dim: int | None = None) -> Tens
         raise explain(error, fn, (plain,))
     if type(result) is not Raw:
         return wrap_result(result)
-    out = _new(Tensor)
+    out = new(Tensor)
     out.raw = result
     return out
 
 
 def wrap_one(raw: torch.Tensor) -> Tensor:
     """`Tensor(raw)` without the checks."""
-    out = _new(Tensor)
+    out = new(Tensor)
     out.raw = raw
     return out
 
@@ -167,7 +167,7 @@ def wrap_result(result: Any) -> Result:  # type: ignore[type-var]
     items = []
     for item in result:
         if type(item) is Raw:
-            out = _new(Tensor)
+            out = new(Tensor)
             out.raw = item
             items.append(out)
         else:

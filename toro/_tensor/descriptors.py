@@ -33,6 +33,10 @@ class TwoForms:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self.method, instance)
 
+    # Without this, older compilers take the descriptor for a method written in C.
+    def __set__(self, instance: Any, value: Any) -> NoReturn:
+        raise AttributeError(f"'Tensor' object attribute {self.static.__name__!r} is read-only")
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.static(*args, **kwargs)
 

@@ -44,6 +44,7 @@ class Guards(Base):
     __slots__ = ()
 
     @property  # type: ignore[misc]
+    @_torch_private.never_compiled_alone
     def __class__(self) -> type:
         if not torch.compiler.is_dynamo_compiling():
             caller = sys._getframe().f_back

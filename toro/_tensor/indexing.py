@@ -18,6 +18,7 @@ from toro._subscripts import first_axes, forwards, is_backwards, is_mask, out_of
 from toro._tensor.aliases import AnyOperand
 from toro._tensor.base import Base, wrap_one
 from toro._tensor.data import to_raw
+from toro._torch_private import new
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
@@ -26,7 +27,6 @@ Entry: TypeAlias = Union[
     Case, SupportsIndex, slice, EllipsisType, "Tensor", torch.Tensor, npt.NDArray[Any], Sequence[Any], None
 ]
 
-_new = object.__new__
 _BASIC = frozenset({int, type(None), EllipsisType})
 # torch reads a list shorter than this as a tuple if it holds anything but numbers.
 _LIST_AS_TUPLE_BELOW = 32
@@ -41,7 +41,7 @@ class Indexing(Base):
         """The part at `index`, as in torch. A negative step, which torch refuses, gives a copy."""
         kind = type(index)
         if kind is int or (kind is slice and index.step is None) or (kind is tuple and _is_basic(index)):  # type: ignore[union-attr,arg-type]
-            out = _new(Tensor)
+            out = new(Tensor)
             try:
                 out.raw = self.raw[index]  # type: ignore[index]
                 return out

@@ -14,11 +14,11 @@ from toro._tensor import ops
 from toro._tensor.aliases import AnyOperand
 from toro._tensor.base import Base, TorchFn, wrap_result
 from toro._tensor.data import to_raw
+from toro._torch_private import new
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
 
-_new = object.__new__
 _READY = frozenset({int, float, bool, complex, Raw, torch.nn.Parameter})
 
 
@@ -36,7 +36,7 @@ def _operator(name: str, fn: TorchFn, reflected: bool = False) -> Callable[[Base
             raise explain(error, fn, (other, self.raw) if reflected else (self.raw, other), name=name)
         if type(result) is not Raw:
             return wrap_result(result)
-        out = _new(Tensor)
+        out = new(Tensor)
         out.raw = result
         return out
 

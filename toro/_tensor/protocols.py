@@ -14,6 +14,7 @@ from toro._callers import is_subscripting
 from toro._errors import ShapeError, blend
 from toro._explain import describe
 from toro._tensor.base import Base
+from toro._torch_private import never_compiled_alone
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
@@ -24,6 +25,7 @@ class Protocols(Base):
 
     __slots__ = ()
 
+    @never_compiled_alone
     def __len__(self) -> int:
         shape = self.raw.shape
         if not shape:
