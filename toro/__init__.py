@@ -25,6 +25,7 @@ from toro._index import A, E, I, N, S, Sf, St, T
 from toro._random import seed
 from toro._tensor.base import unwrap, wrap
 from toro._tensor.tensor import Tensor
+from toro._watch.recorder import watch
 from toro._weights import LoadReport, inspect, load, load_checkpoint, load_into, save, save_checkpoint
 
 __all__ = [
@@ -84,5 +85,6 @@ __all__ = [
     "value_and_grad",
     "vjp",
     "vmap",
+    "watch",
     "wrap",
 ]

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Final, TypeVar
 
 import torch
 from einops._backends import TorchBackend as EinopsTorchBackend
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from toro._callers import callee
@@ -113,6 +115,38 @@ def swapped_operator() -> str | None:
             name = caller.f_locals["self"].fn.__name__
             return "__matmul__" if name == "imatmul" else f"__{name.rstrip('_')}__"
     return None
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Compute where no mode, transform or autograd sees it, and so on the default of the CPU."""
+    with (
+        torch.no_grad(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        _disable_current_modes(),
+    ):
+        yield
+
+
+def called_module(frame: FrameType) -> str | None:
+    """The class of the module, if `frame` is torch's call of one."""
+    if frame.f_code is not torch.nn.Module._call_impl.__code__:
+        return None
+    return type(frame.f_locals["self"]).__name__
+
+
+def saved_tensors(node: torch.autograd.graph.Node) -> list[tuple[str, torch.Tensor]]:
+    """What a running backward node has kept of its forward operation, by name, as far as it will tell."""
+    found = []
+    for attribute in sorted(dir(node), key=lambda name: name != "_saved_self"):
+        if attribute.startswith("_saved_"):
+            # A checkpoint hands each of its tensors out only once.
+            with contextlib.suppress(RuntimeError):
+                if isinstance(value := getattr(node, attribute), torch.Tensor):
+                    name = attribute.removeprefix("_saved_")
+                    found.append(({"self": "input", "other": "second input"}.get(name, name), value))
+    return found
 
 
 def version(tensor: torch.Tensor) -> int:

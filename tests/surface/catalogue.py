@@ -16,7 +16,7 @@ NAMESPACES = {"nn.functional": F, "linalg": torch.linalg, "fft": torch.fft, "spe
 PREFIXED = {
     **{
         f"linalg.{name}": f"linalg_{name}"
-        for name in ("norm", "svd", "cross", "qr", "lu", "lu_solve", "diagonal")
+        for name in ("norm", "svd", "cross", "qr", "lu", "lu_solve", "diagonal", "polar")
     },
     "nn.functional.unfold": "nn_unfold",
 }

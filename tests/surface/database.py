@@ -20,6 +20,7 @@ SKIPPED = {
     **dict.fromkeys(("randn", "randint"), _FACTORY),
     **dict.fromkeys(("einsum", "svd_lowrank", "pca_lowrank", "nn.functional.embedding"), _REARRANGED),
     "linalg.pinv.singular": "the entry multiplies two samples first; the other entries cover pinv",
+    "nn.functional.batch_norm.without_cudnn": "it is for GPUs; the main entry covers batch_norm",
     "normal.number_mean": "its first argument is a number",
 }
 

@@ -72,6 +72,7 @@ case("reshape view expand repeat tile broadcast_to new_zeros new_ones", x, 3, 4)
 case("permute flip", x, 1, 0)
 case("view", plain, dtype=torch.int32)
 case("svd_lowrank pca_lowrank", plain, 2)
+case("linalg_polar", square)
 case("matrix_sqrth", square @ square.T + torch.eye(4))
 
 case("coalesce indices values to_dense", coo)

@@ -14,8 +14,11 @@ from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from toro import _devices
 from toro._errors import ToroError, blend
+from toro._explain.call import Failure
+from toro._explain.diagnosis import diagnose
 from toro._explain.kinds import kind_of
-from toro._explain.operands import list_operands, tensors_in
+from toro._explain.operands import tensors_in
+from toro._operations import name_of
 
 # Exact classes. Any other may have a constructor or attributes that a blend would lose.
 COMMON = (
@@ -46,15 +49,18 @@ def explain(
     if is_foreign(error):
         return error
     arguments = [*args, *(kwargs or {}).values()]
-    operands = list_operands(tensors_in(arguments))
-    prefix = f"{name or _operation(fn)}: {operands}{': ' if operands else ''}"
+    failure = Failure(name_of(fn), args, kwargs or {}, tensors_in(arguments), str(error).strip())
+    name = name or _operation(fn)
+    prefix = f"{name}: {failure.operands}{': ' if failure.tensors else ''}"
     missing = [a for a in arguments if isinstance(a, torch.device) and not _devices.is_present(a)]
     if missing:
         explained: Exception = _devices.absent(missing[0], prefix, type(error))
-    elif type(error) in COMMON:
-        explained = blend(kind_of(error), type(error))(prefix + str(error).strip())
-    else:
+    elif type(error) not in COMMON:
         return error
+    elif found := diagnose(failure):
+        explained = blend(found.kind, type(error))(f"{name}: {found.cause}\n{found.cure}".strip())
+    else:
+        explained = blend(kind_of(error), type(error))(prefix + failure.message)
     explained.__cause__ = error
     return explained
 

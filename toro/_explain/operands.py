@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from toro._dtypes import short_name
 
@@ -18,7 +19,10 @@ def describe(tensor: torch.Tensor) -> str:
     >>> describe(torch.zeros(2, 3)), describe(torch.zeros((), dtype=torch.int64, device="meta"))
     ('f32[2, 3]', 'i64[] on meta')
     """
-    sizes = "nested" if tensor.is_nested else ", ".join(map(str, tensor.shape))
+    if tensor.is_nested or is_lazy(tensor):
+        sizes = "nested" if tensor.is_nested else "uninitialised"
+    else:
+        sizes = ", ".join(map(str, tensor.shape))
     place = "" if tensor.device.type == "cpu" else f" on {tensor.device}"
     return f"{short_name(tensor.dtype)}[{sizes}]{place}"
 

@@ -142,7 +142,7 @@ def combine(fn: TorchFn, tensors: Iterable[Any], dim: int | None = None) -> Tens
     try:
         result = fn(plain) if dim is None else fn(plain, dim)
     except Exception as error:
-        raise explain(error, fn, (plain,))
+        raise explain(error, fn, (plain,) if dim is None else (plain, dim))
     if type(result) is not Raw:
         return wrap_result(result)
     out = new(Tensor)
@@ -188,8 +188,8 @@ def wrap(tree: Any) -> Any:
 
     Containers keep their classes, and nothing is copied or detached.
 
-    >>> wrap({"w": [torch.ones(1)], "name": "layer"})
-    {'w': [Tensor([1.])], 'name': 'layer'}
+    >>> wrap({"w": [torch.tensor(1.0)], "name": "layer"})
+    {'w': [Tensor f32[]: 1.0], 'name': 'layer'}
     """
     return replace(tree, Raw, wrap_one)
 

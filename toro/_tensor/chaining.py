@@ -36,8 +36,8 @@ class Chaining(Base):
     def tap(self, f: Callable[[Tensor], object]) -> Tensor:
         """Call `f(self)` for its effect, and go on with `self`.
 
-        >>> Tensor([1.0, 4.0]).sqrt().tap(print).sum().item()
-        Tensor([1., 2.])
+        >>> Tensor([1.0, 4.0]).sqrt().tap(lambda t: print(t.shape)).sum().item()
+        torch.Size([2])
         3.0
         """
         self.pipe(f)

@@ -98,6 +98,10 @@ class Decomposition(Base):
         """The packed LU factors and their pivots, and with `get_infos` a status for each matrix."""
         return self._ternary(Raw.lu, pivot, get_infos)
 
+    def linalg_polar(self) -> results.Polar:
+        """Orthonormal columns `U` and a positive semidefinite `H` whose product this is. Newer torch only."""
+        return self._query(torch.linalg.polar)  # type: ignore[attr-defined]
+
     def linalg_lu(self, *, pivot: bool = True) -> results.PLU:
         """A permutation and two triangular matrices whose product this is."""
         return call(torch.linalg.lu, self, pivot=pivot)

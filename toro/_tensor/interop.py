@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ import torch
 
 from toro._errors import GradError, blend
 from toro._explain import describe, explain
+from toro._operations import is_in_place
 from toro._tensor.base import Base, unwrap, wrap_one, wrap_result
 from toro._tensor.data import to_raw
 from toro._torch_private import at_compile_time, swapped_operator
@@ -19,7 +19,7 @@ from toro._torch_private import at_compile_time, swapped_operator
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
 
-_IN_PLACE_OPERATOR = re.compile(r"__i(add|sub|mul|(true|floor)?div|mod|pow|and|x?or|[lr]shift)__")
+_is_in_place = at_compile_time(is_in_place)
 
 
 class Interop(Base):
@@ -82,12 +82,6 @@ class Interop(Base):
 
     def __dlpack_device__(self) -> tuple[Any, int]:
         return self.raw.__dlpack_device__()
-
-
-@at_compile_time
-def _is_in_place(func: Callable[..., Any]) -> bool:
-    name = getattr(func, "__name__", "")
-    return bool(_IN_PLACE_OPERATOR.fullmatch(name)) or (name.endswith("_") and not name.endswith("__"))
 
 
 def _implicit_array(raw: torch.Tensor) -> npt.NDArray[Any]:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Protocols(Base):
-    """`len`, iteration, conversion to Python's numbers, printing, copying and pickling, all as in torch."""
+    """`len`, iteration, conversion to Python's numbers, formatting, copying and pickling, all as in torch."""
 
     __slots__ = ()
 
@@ -61,10 +61,6 @@ class Protocols(Base):
 
     def __index__(self) -> int:
         return self._query(Raw.__index__)
-
-    def __repr__(self) -> str:
-        # The names are equally long, so the rows below the first stay in line.
-        return repr(self.raw).replace("tensor(", "Tensor(", 1)
 
     def __format__(self, spec: str) -> str:
         if self.raw.dim() == 0 and not self.raw.is_meta:

@@ -63,6 +63,11 @@ class CholeskyInfo(NamedTuple):
     info: Tensor
 
 
+class Polar(NamedTuple):
+    U: Tensor
+    H: Tensor
+
+
 class QR(NamedTuple):
     Q: Tensor
     R: Tensor

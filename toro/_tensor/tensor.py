@@ -16,6 +16,7 @@ from toro._tensor.conversion import Conversion
 from toro._tensor.convolution import Convolution
 from toro._tensor.creation import Creation
 from toro._tensor.decomposition import Decomposition
+from toro._tensor.display import Display
 from toro._tensor.dropout import Dropout
 from toro._tensor.exponential import Exponential
 from toro._tensor.extremes import Extremes
@@ -67,6 +68,7 @@ class Tensor(
     Conversion,
     Convolution,
     Decomposition,
+    Display,
     Dropout,
     Exponential,
     Extremes,

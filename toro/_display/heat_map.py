@@ -1,0 +1,101 @@
+"""A tensor of any rank and size as one small picture: its last two axes, in a grid of slices."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from toro._display import palette
+from toro._display.reading import unexpanded
+from toro._display.shrinking import LONGEST_SIDE, block_shape, shrink
+from toro._display.stats import Stats
+
+# A byte a cell keeps the HTML under 100 kB even if nothing compresses.
+_MOST_CELLS = 40_000
+# On the screen, in pixels.
+_WIDTH, _HEIGHT, _LARGEST_CELL, _THINNEST = 560, 300, 18, 18
+# Up to this many small marks are enlarged.
+_FEW_MARKS = 40
+
+
+class HeatMap(NamedTuple):
+    pixels: torch.Tensor
+    """Places in `palette.COLOURS`."""
+    width: int
+    height: int
+    caption: str
+
+
+def scale_limit(found: Stats) -> float:
+    """The value at which the colours end, on either side of zero."""
+    return float(max(abs(found.min or 0), abs(found.max or 0)))
+
+
+def heat_map(values: torch.Tensor, found: Stats) -> HeatMap:
+    axes = _drawn_axes(values.shape)
+    source = values if values.is_sparse else unexpanded(values, LONGEST_SIDE)
+    steps = dict(zip(axes, block_shape([source.shape[axis] for axis in axes], _MOST_CELLS), strict=True))
+    small = shrink(source, [steps.get(axis, 1) for axis in range(values.dim())])
+    shape = [1, 1, *(small.shape[axis] for axis in axes)]
+    slices = small.movedim(axes, list(range(len(axes)))).reshape(-1, *shape[-2:])
+    grid = _arrange(palette.paint(slices, scale_limit(found)), shape[-3] if len(axes) > 3 else None)
+    zoom = _zoom(*grid.shape)
+    if zoom < 4:
+        _enlarge_marks(grid, math.ceil(3 / zoom))
+    height, width = (max(_THINNEST, round(side * zoom)) for side in grid.shape)
+    return HeatMap(grid, width, height, _caption(values.shape, small.shape, axes))
+
+
+def _drawn_axes(shape: torch.Size) -> list[int]:
+    """The axes longer than one, in the order of drawing. Colour channels that come last become slices."""
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    if len(axes) > 2 and shape[axes[-1]] <= 4 and min(shape[axes[-2]], shape[axes[-3]]) >= 8:
+        axes.insert(-2, axes.pop())
+    return axes
+
+
+def _zoom(height: int, width: int) -> float:
+    """Screen pixels to a cell: a whole number where it fits, so that the cells are alike."""
+    zoom = min(_WIDTH / width, _HEIGHT / height, _LARGEST_CELL)
+    return math.floor(zoom) if zoom >= 2 else max(zoom, 1)
+
+
+def _arrange(slices: torch.Tensor, columns: int | None) -> torch.Tensor:
+    """The slices in rows, with a clear gap between them. `columns` is kept unless it makes a thin strip."""
+    count, height, width = slices.shape
+
+    def room(across: int) -> float:
+        return min(
+            _WIDTH / (across * (width + 1)), _HEIGHT / (-(-count // across) * (height + 1)), _LARGEST_CELL
+        )
+
+    best = max(range(count, 0, -1), key=lambda across: room(across) * (1 if count % across else 1.25))
+    if columns is None or room(columns) < room(best) / 2:
+        columns = best
+    rows = -(-count // columns)
+    padded = F.pad(slices, (0, 1, 0, 1, 0, rows * columns - count), value=palette.CLEAR)
+    grid = padded.view(rows, columns, height + 1, width + 1).transpose(1, 2)
+    return grid.reshape(rows * (height + 1), -1)[:-1, :-1]
+
+
+def _enlarge_marks(grid: torch.Tensor, reach: int) -> None:
+    """Grow each NaN and infinity by `reach` cells, where its kind is rare enough to be overlooked."""
+    rare = {mark: (grid == mark).nonzero() for mark in reversed(palette.MARKS.values())}
+    for mark, places in rare.items():
+        for row, column in places.tolist() if len(places) <= _FEW_MARKS else ():
+            grid[max(0, row - reach) : row + reach + 1, max(0, column - reach) : column + reach + 1] = mark
+
+
+def _caption(shape: torch.Size, small: torch.Size, axes: list[int]) -> str:
+    parts = []
+    if len(axes) > 1:
+        parts.append(f"axis {axes[-2]} down, axis {axes[-1]} across")
+    if len(axes) > 2:
+        parts.append(f"slices along {'axis' if len(axes) == 3 else 'axes'} {', '.join(map(str, axes[:-2]))}")
+    if small != shape:
+        block = "×".join(str(-(-shape[axis] // small[axis])) for axis in sorted(axes))
+        parts.append(f"a cell shows the extreme of {block} values")
+    return "; ".join(parts)

@@ -1,0 +1,159 @@
+"""Lines, heat maps, histograms and images, on matplotlib's axes."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from toro._display import headline, palette
+from toro._display.heat_map import heat_map, scale_limit
+from toro._display.histogram import bin_range, histogram
+from toro._display.reading import readable, real
+from toro._display.stats import Stats, extent, stats
+from toro._errors import ShapeError, ToroError, blend
+from toro._explain import describe
+from toro._torch_private import unobserved
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_CHANNELS = (1, 3, 4)
+
+
+def _axes(ax: Axes | None, operation: str) -> Axes:
+    if ax is not None:
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise blend(ToroError, ImportError)(
+            f'{operation} needs matplotlib. Install it, or toro\'s extra "plot".'
+        ) from error
+    return pyplot.subplots()[1]
+
+
+def _values(tensor: torch.Tensor, operation: str) -> torch.Tensor:
+    values = readable(tensor, operation)
+    if not values.numel():
+        raise blend(ShapeError, ValueError)(f"{operation}: {describe(tensor)} is empty.")
+    return values
+
+
+def _title(tensor: torch.Tensor, found: Stats) -> str:
+    return ", ".join([describe(tensor), *headline.faults(found)])
+
+
+def plot(tensor: torch.Tensor, ax: Axes | None, options: dict[str, Any]) -> Axes:
+    with unobserved():
+        values = _values(tensor, "plot")
+        found, ax = extent(values), _axes(ax, "plot")
+        if sum(size > 1 for size in values.shape) < 2:
+            line = real(values.to_dense()).reshape(-1).cpu().numpy()
+            options.setdefault("marker", "." if len(line) <= 50 else None)
+            ax.plot(line, **options)
+        else:
+            _draw_heat_map(values, found, ax, options)
+        ax.set_title(_title(tensor, found))
+        return ax
+
+
+def _draw_heat_map(values: torch.Tensor, found: Stats, ax: Axes, options: dict[str, Any]) -> None:
+    from matplotlib.cm import ScalarMappable
+    from matplotlib.colors import ListedColormap, Normalize
+
+    picture = heat_map(values, found)
+    pixels = picture.pixels.numpy()
+    colours = np.dstack([palette.COLOURS[pixels], np.where(pixels == palette.CLEAR, 0, 255).astype(np.uint8)])
+    sizes = [size for size in values.shape if size > 1]
+    ratio = picture.width / picture.height
+    placing: dict[str, Any] = {"interpolation": "nearest", "aspect": "equal" if 0.2 < ratio < 5 else "auto"}
+    if len(sizes) == 2:
+        placing["extent"] = (-0.5, sizes[1] - 0.5, sizes[0] - 0.5, -0.5)
+        placing["aspect"] = "equal" if 0.2 < sizes[1] / sizes[0] < 5 else "auto"
+        ax.locator_params(integer=True)
+    else:
+        ax.set(xticks=[], yticks=[], frame_on=False)
+    ax.imshow(colours, **placing | options)
+    ax.set_xlabel(picture.caption.replace("; ", "\n"), fontsize="small")
+    limit = scale_limit(found) or 1.0
+    scale = ScalarMappable(Normalize(-limit, limit), ListedColormap(palette.COLOURS[: palette.SHADES] / 255))
+    ax.figure.colorbar(scale, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
+
+
+def plot_hist(tensor: torch.Tensor, bins: int, ax: Axes | None, options: dict[str, Any]) -> Axes:
+    if bins < 1:
+        raise blend(ToroError, ValueError)(f"plot_hist: bins must be at least 1, not {bins}.")
+    with unobserved():
+        values = _values(tensor, "plot_hist")
+        found, ax = stats(values), _axes(ax, "plot_hist")
+        if found.min is not None and found.max is not None:
+            low, high, bins = bin_range(values, found.min, found.max, bins)
+            if low == high:
+                low, high, bins = low - max(0.5, abs(low) / 100), high + max(0.5, abs(low) / 100), 1
+            counts = histogram(values, low, high, bins).numpy()
+            options.setdefault("fill", True)
+            ax.stairs(counts, np.linspace(low, high, bins + 1), **options)
+        ax.set(title=_title(tensor, found), xlabel=", ".join(headline.figures(found, values.dtype)))
+        return ax
+
+
+def plot_image(
+    tensor: torch.Tensor, channels: str | None, columns: int | None, ax: Axes | None, options: dict[str, Any]
+) -> Axes:
+    if channels not in (None, "first", "last", "none") or (columns is not None and columns < 1):
+        raise blend(ToroError, ValueError)(
+            f'plot_image: channels is "first", "last" or "none", and columns is at least 1;'
+            f" they are {channels!r} and {columns}."
+        )
+    with unobserved():
+        values = _values(tensor, "plot_image").to_dense()
+        images = real(_as_batch(values, channels)).cpu().double()
+        found = extent(images)
+        low, high = found.min or 0, found.max or 0
+        if values.dtype == torch.uint8 and images.shape[-1] > 1:
+            low, high = 0, 255
+        elif low >= 0 and high <= 1:
+            low, high = 0, 1
+        pixels = ((images - low) / (high - low or 1)).clamp(0, 1)
+        if pixels.shape[-1] < 4:
+            pixels = F.pad(pixels.expand(-1, -1, -1, 3), (0, 1), value=1.0)
+        for mark, where in (
+            (palette.NEGINF, images.isneginf()),
+            (palette.POSINF, images.isposinf()),
+            (palette.NAN, images.isnan()),
+        ):
+            pixels[where.any(-1)] = torch.from_numpy(np.append(palette.COLOURS[mark] / 255, 1))
+        ax = _axes(ax, "plot_image")
+        ax.imshow(_tiled(pixels, columns).numpy(), **options)
+        ax.set_axis_off()
+        return ax
+
+
+def _as_batch(values: torch.Tensor, channels: str | None) -> torch.Tensor:
+    """The images as `[batch, height, width, channels]`."""
+    rank = values.dim()
+    if channels is None:
+        first, last = (rank > 2 and values.shape[axis] in _CHANNELS for axis in (-3, -1))
+        channels = "first" if first else "last" if last else "none"
+    if channels == "none" and rank >= 2:
+        return values.reshape(-1, *values.shape[-2:], 1)
+    if rank > 2 and values.shape[-3 if channels == "first" else -1] in _CHANNELS:
+        values = values.movedim(-3, -1) if channels == "first" else values
+        return values.reshape(-1, *values.shape[-3:])
+    raise blend(ShapeError, ValueError)(
+        f"plot_image: {describe(values)} is not an image. That has a height and a width, and may have 1, 3 or 4"
+        " channels before or after them, and batch axes in front."
+    )
+
+
+def _tiled(pixels: torch.Tensor, columns: int | None) -> torch.Tensor:
+    count, height, width, _ = pixels.shape
+    columns = min(count, columns or (count if count <= 8 else math.ceil(math.sqrt(2 * count))))
+    rows, gap = -(-count // columns), max(1, width // 32)
+    padded = F.pad(pixels, (0, 0, 0, gap, 0, gap, 0, rows * columns - count))
+    grid = padded.view(rows, columns, height + gap, width + gap, 4).transpose(1, 2)
+    return grid.reshape(rows * (height + gap), -1, 4)[:-gap, :-gap]

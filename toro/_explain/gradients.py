@@ -1,0 +1,63 @@
+"""Backward passes that cannot run, and changes in place that autograd cannot follow."""
+
+from __future__ import annotations
+
+import re
+
+from toro._errors import GradError
+from toro._explain.call import Diagnosis, Failure
+from toro._explain.operands import describe
+
+# torch's words, the cause in ours, and the cure.
+_BACKWARD = (
+    (
+        "only for scalar outputs",
+        "{x} is not one number, so it has no gradient of its own to start from.",
+        "Reduce it first, as with .mean_all(), or pass a gradient of its shape.",
+    ),
+    (
+        "does not require grad",
+        "{x} is not tracked: no tracked tensor leads to it.",
+        "Compute it from the result of .with_grad(), outside no_grad, and with no detach, item or cast to integers"
+        " on the way.",
+    ),
+    (
+        "through the graph a second time",
+        "{x}: an earlier backward pass has freed this graph.",
+        "Compute the loss again, or give the earlier pass retain_graph=True. In a loop, detach what one step"
+        " hands to the next.",
+    ),
+)
+
+
+def backward(failure: Failure) -> Diagnosis | None:
+    if failure.function != "backward" or not failure.tensors:
+        return None
+    x = describe(failure.tensors[0])
+    for words, cause, cure in _BACKWARD:
+        if words in failure.message:
+            return Diagnosis(GradError, cause.format(x=x), cure)
+    found = re.search(
+        r"modified by an inplace operation: \[\S+ (\[.*?\])\](?:, which is output \d+ of (\w+))?",
+        failure.message,
+    )
+    if found:
+        source = f", made by {found[2]}," if found[2] else ""
+        cause = f"{x}: the gradient needs a tensor of shape {found[1]}{source} that has since been changed in place."
+        cure = "Write y = y + 1 for y += 1, or change a .clone(). If an optimizer made the change, step after backward."
+        return Diagnosis(GradError, cause, cure)
+    return None
+
+
+def in_place_on_a_leaf(failure: Failure) -> Diagnosis | None:
+    if "leaf Variable that requires grad is being used in an in-place" not in failure.message:
+        return None
+    x = failure.tensors[0]
+    what = "a tracked leaf" if x.is_leaf else "a view of a tracked leaf"
+    cause = f"{describe(x)} is {what}, which autograd does not let change in place."
+    copying = ".set_at(...)" if failure.function == "index_put_" else "a .clone() of it"
+    return Diagnosis(
+        GradError,
+        cause,
+        f"To update weights, do it under `with toro.no_grad():`. To keep the gradient, use {copying}.",
+    )

@@ -1,0 +1,154 @@
+"""The torch function mode that records each operation."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from toro._errors import ToroError, blend
+from toro._explain.operands import tensors_in
+from toro._operations import is_pointwise, name_of
+from toro._tensor.base import unwrap
+from toro._torch_private import never_compiled_alone, unobserved
+from toro._watch import backward
+from toro._watch.faults import at_fault, first_fault, numbers_in
+from toro._watch.measuring import clock, shapes, step_of, values_of
+from toro._watch.origin import Origin, here
+from toro._watch.steps import Step, Steps
+
+_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
+# These give memory as they find it, which may hold anything.
+_UNINITIALISED = frozenset(
+    {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_", "resize_as_"}
+)
+
+
+@contextlib.contextmanager
+def watch(check_finite: bool = False) -> Iterator[Steps]:
+    """Record each operation that this thread runs in the block, inside modules and backward passes too.
+
+    With `check_finite`, the first operation to make a NaN, or an infinity from finite inputs, raises a
+    `ToroError`, and an `[N, 1]` that meets an `[N]` gives a warning.
+
+    >>> with toro.watch() as steps:
+    ...     _ = Tensor.ones(4, 3).relu().sum(0)
+    >>> [(step.name, step.shape) for step in steps]
+    [('ones', (4, 3)), ('relu', (4, 3)), ('sum', (3,))]
+    """
+    steps: list[Step] = []
+    with _Recorder(steps.append, check_finite):
+        yield Steps(steps)
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, record: Callable[[Step], None], check: bool) -> None:
+        super().__init__()
+        self.record, self.check = record, check
+
+    @never_compiled_alone
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        name = name_of(func)
+        if getattr(func, "__name__", "") in ("__get__", "__set__") and name not in _VIEW_PROPERTIES:
+            return func(*args, **kwargs)
+        if func not in _BACKWARD:
+            return self._run(name, func, args, kwargs)
+        with unobserved():
+            roots = tensors_in(unwrap(args[:1] or [kwargs.get("tensors"), kwargs.get("outputs")]))
+            hooks = contextlib.ExitStack()
+            hooks.enter_context(backward.watching(roots, self.record, self.check))
+        with hooks:
+            return func(*args, **kwargs)
+
+    def _run(self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        arguments = unwrap([*args, *(value for key, value in kwargs.items() if key != "out")])
+        inputs = tensors_in(arguments)
+        if getattr(func, "__name__", "") in (
+            "rsub",
+            "__rsub__",
+            "__rtruediv__",
+            "__rdiv__",
+            "__rpow__",
+            "__rmatmul__",
+        ):
+            arguments.reverse()
+        in_place = name.endswith("_") or kwargs.get("inplace") is True
+        written = tensors_in(arguments[:1] if in_place else unwrap([kwargs.get("out")]))
+        earlier = {backward.node_of(x) for x in inputs if x.requires_grad}
+        with unobserved():
+            input_shapes = shapes(inputs)
+            if self.check and written:
+                arguments = _as_they_are_now(arguments, written)
+            began = clock(inputs)
+        result = func(*args, **kwargs)
+        results = tensors_in([unwrap(result)]) or written
+        if not results:
+            return result
+        origin = here()
+        backward.label([x for x in results if x.requires_grad], earlier, name, origin)
+        with unobserved():
+            seconds = clock(results) - began
+            warning = _outer_broadcast(name, input_shapes, shapes(results)[0])
+            step = step_of(
+                name, input_shapes, results, seconds, origin, read=name not in _UNINITIALISED, warning=warning
+            )
+            self.record(step)
+            if self.check and warning:
+                warnings.warn_explicit(f"{name}: {warning}", UserWarning, origin.file, origin.line)
+            # What a factory makes is what was asked for.
+            if self.check and inputs and (step.nan or step.inf):
+                _refuse_new_fault(name, arguments, results, origin)
+        return result
+
+
+def _as_they_are_now(arguments: Any, written: list[torch.Tensor]) -> Any:
+    """`arguments` with a copy of each tensor that is about to be overwritten."""
+    if isinstance(arguments, (list, tuple)):
+        return [_as_they_are_now(argument, written) for argument in arguments]
+    if any(arguments is x for x in written) and (values := values_of(arguments)) is not None:
+        return values.clone()
+    return arguments
+
+
+def _outer_broadcast(name: str, inputs: Sequence[tuple[int, ...]], result: tuple[int, ...]) -> str | None:
+    if len(result) != 2 or not 1 < result[0] == result[1] or result in inputs or not is_pointwise(name):
+        return None
+    n = result[0]
+    if not any({a, b} == {(n, 1), (n,)} for a, b in itertools.combinations(inputs, 2)):
+        return None
+    return (
+        f"[{n}, 1] with [{n}] grew to [{n}, {n}], pairing each row with every value. Use .squeeze(-1) on the"
+        " column, or .unsqueeze(0) on the vector if all pairs are meant."
+    )
+
+
+def _refuse_new_fault(name: str, arguments: list[Any], results: list[torch.Tensor], origin: Origin) -> None:
+    pointwise = is_pointwise(name)
+    fault = first_fault(results, tensors_in(arguments) + numbers_in(arguments), pointwise)
+    if fault is None:
+        return
+    if pointwise:
+        operands = [
+            x for x in arguments if isinstance(x, (torch.Tensor, int, float)) and not isinstance(x, bool)
+        ]
+    else:
+        operands = list(tensors_in(arguments)[:4])
+    values = [at_fault(fault, x, pointwise) if isinstance(x, torch.Tensor) else f"{x:g}" for x in operands]
+    raise blend(ToroError, FloatingPointError, RuntimeError)(
+        f"{name}: made {fault}, from the input{'s' * (len(values) > 1)} {' and '.join(values)}.\nAt {origin}"
+    )

@@ -1,0 +1,128 @@
+"""What a watch has recorded. It holds numbers and text, and never a tensor."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import overload
+
+import torch
+
+from toro._autograd.table import Table
+from toro._display.headline import number
+from toro._dtypes import short_name
+from toro._watch.origin import short_place
+
+_EACH_END, _LONGEST_SOURCE, _MOST_INPUTS = 100, 60, 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One operation. Where it has several results, the figures are those of the first, but for the counts."""
+
+    name: str
+    input_shapes: tuple[tuple[int, ...], ...]
+    output_shapes: tuple[tuple[int, ...], ...]
+    dtype: torch.dtype
+    min: float | None
+    """The least finite value, if there is one that can be read."""
+    max: float | None
+    nan: int
+    inf: int
+    bytes: int
+    """The size of the results, views included."""
+    seconds: float
+    file: str
+    line: int
+    source: str
+    """The text of the line. A step of the backward pass has the line of its forward operation."""
+    module: str | None
+    """The class of the innermost `nn.Module` that was running."""
+    backward: bool = False
+    warning: str | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the first result."""
+        return self.output_shapes[0]
+
+
+class Steps(Table, Sequence[Step]):
+    """The steps of a watch, in order. They show as a table."""
+
+    _headings = ("#", "step", "inputs", "result", "range", "NaN", "inf", "bytes", "time", "line")
+
+    def __init__(self, steps: list[Step], numbers: range | None = None) -> None:
+        self._steps = steps
+        self._numbers = numbers
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    @overload
+    def __getitem__(self, index: int) -> Step: ...
+    @overload
+    def __getitem__(self, index: slice) -> Steps: ...
+    def __getitem__(self, index: int | slice) -> Step | Steps:
+        if isinstance(index, slice):
+            return Steps(self._steps[index], self._numbering()[index])
+        return self._steps[index]
+
+    def _numbering(self) -> range:
+        return range(len(self)) if self._numbers is None else self._numbers
+
+    def _cells(self) -> list[tuple[tuple[str, ...], bool]]:
+        rows: list[tuple[tuple[str, ...], bool]] = []
+        previous: Step | None = None
+        for i, (position, step) in enumerate(zip(self._numbering(), self._steps, strict=True)):
+            flagged = bool(step.nan or step.warning)
+            is_new_fault = flagged and not (i and self._steps[i - 1].nan)
+            if i < _EACH_END or i >= len(self) - _EACH_END or (is_new_fault and len(rows) < 2 * _EACH_END):
+                rows.append(((str(position), *_figures(step), _place(step, previous)), flagged))
+                previous = step
+            elif previous is not None:
+                rows.append((("...",) + ("",) * (len(self._headings) - 1), False))
+                previous = None
+        return rows
+
+    def _summary(self) -> str:
+        words = [f"{len(self)} step{'s' * (len(self) != 1)} in {_time(sum(step.seconds for step in self))}."]
+        numbered = list(zip(self._numbering(), self._steps, strict=True))
+        words += [f"The first NaN is at step {i}." for i, step in numbered if step.nan][:1]
+        words += [f"Step {i}: {step.warning}" for i, step in numbered if step.warning][:3]
+        return " ".join(words)
+
+
+def _figures(step: Step) -> tuple[str, ...]:
+    name = f"{step.name} in {step.module}" if step.module else step.name
+    span = "" if step.min is None or step.max is None else f"{number(step.min)} .. {number(step.max)}"
+    result = short_name(step.dtype) + _shapes(step.output_shapes)
+    counts = (str(count or "") for count in (step.nan, step.inf))
+    return name, _shapes(step.input_shapes), result, span, *counts, _size(step.bytes), _time(step.seconds)
+
+
+def _shapes(shapes: Sequence[tuple[int, ...]]) -> str:
+    return " ".join(str(list(shape)) for shape in shapes[:_MOST_INPUTS]) + " ..." * (
+        len(shapes) > _MOST_INPUTS
+    )
+
+
+def _place(step: Step, previous: Step | None) -> str:
+    """The line, given once for a run of steps that share it."""
+    if not step.file or (previous and (previous.file, previous.line) == (step.file, step.line)):
+        return ""
+    source = (
+        step.source if len(step.source) <= _LONGEST_SOURCE else step.source[: _LONGEST_SOURCE - 3] + "..."
+    )
+    return f"{short_place(step.file, step.line)} {source}".strip()
+
+
+def _size(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 4)
+    return f"{count / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}".replace("1e+03", "1000")
+
+
+def _time(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} us"
+    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
