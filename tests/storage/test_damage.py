@@ -8,6 +8,7 @@ import re
 import struct
 import tracemalloc
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -284,3 +285,17 @@ def test_a_mutated_compressed_npz_loads_intact_or_raises():
         except FormatError:
             refused += 1
     assert refused > 250
+
+
+@pytest.mark.parametrize("suffix", MAPPING_FORMATS)
+def test_a_tensor_that_changes_during_a_save_does_not_break_its_checksum(tmp_path, monkeypatch, suffix):
+    live = torch.zeros(100_000)
+
+    def crc32_while_training(data, seed):
+        crc = zlib.crc32(data, seed)
+        live.add_(1)
+        return crc
+
+    monkeypatch.setattr("toro._storage.formats.writer.crc32", crc32_while_training)
+    toro.save({"w": live}, tmp_path / f"w{suffix}")
+    assert 0 <= toro.load(tmp_path / f"w{suffix}")["w"].raw.max() < live.min()

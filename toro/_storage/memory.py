@@ -52,9 +52,7 @@ def chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     if not size:
         return
     if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
-        view = bytes_of(tensor)
-        for start in range(0, size, CHUNK):
-            yield view[start : start + CHUNK]
+        yield from _in_chunks(bytes_of(tensor))
         return
     # Some dtypes have no kernel for copying, and integers keep the bits of a NaN.
     dtype = tensor.dtype if tensor.is_conj() or tensor.is_neg() else _SAME_SIZE[tensor.itemsize]
@@ -63,7 +61,12 @@ def chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     scratch = torch.frombuffer(buffer, dtype=dtype)
     for part in _parts(source):
         scratch[: part.numel()].view(part.shape).copy_(part)
-        yield memoryview(buffer)[: part.nbytes]
+        yield from _in_chunks(memoryview(buffer)[: part.nbytes])
+
+
+def _in_chunks(view: memoryview) -> Iterator[memoryview]:
+    for start in range(0, len(view), CHUNK):
+        yield view[start : start + CHUNK]
 
 
 def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

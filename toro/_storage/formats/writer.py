@@ -24,6 +24,8 @@ def copy_out(chunks: Iterable[bytes | memoryview], file: BinaryIO, progress: Pro
     """Write `chunks`, and return their CRC-32."""
     crc = 0
     for chunk in chunks:
-        crc = crc32(chunk, crc)
-        progress.advance(file.write(chunk))
+        # Another thread may be training. The checksum and the file must see the same bytes.
+        snapshot = bytes(chunk)
+        crc = crc32(snapshot, crc)
+        progress.advance(file.write(snapshot))
     return crc
