@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import traceback
 
 import pytest
 import torch
@@ -71,6 +72,8 @@ def start_child(work):
             signal.alarm(60)
             work()
             code = 0
+        except BaseException:
+            traceback.print_exc()
         finally:
             os._exit(code)
     return pid

@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import stat
+import sys
 import time
 
 import pytest
@@ -22,6 +23,7 @@ from tests.storage.support import (
     weights,
 )
 from toro import FormatError, Tensor
+from toro._storage import atomic, blob
 from toro._storage.progress import Progress
 
 pytestmark = [posix_only, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
@@ -284,3 +286,76 @@ def test_only_regular_files_are_replaced(tmp_path):
     with pytest.raises(OSError, match=r"regular file.*pipe\.pt"):
         toro.save(NEW, tmp_path / "pipe.pt")
     assert (tmp_path / "pipe.pt").is_fifo()
+
+
+def test_a_file_in_the_place_of_a_folder_is_named(tmp_path):
+    (tmp_path / "runs").touch()
+    with pytest.raises(NotADirectoryError, match=r"runs/w\.pt"):
+        toro.save(NEW, tmp_path / "runs" / "w.pt")
+
+
+def test_a_read_only_folder_is_blamed_and_can_be_loaded_from(tmp_path):
+    toro.save(OLD, tmp_path / "w.pt")
+    (tmp_path / "w.pt").chmod(0o666)
+    tmp_path.chmod(0o555)
+
+    def as_an_ordinary_user():
+        if os.getuid() == 0:  # root may write to any folder
+            os.chdir(tmp_path)
+            os.path.realpath = lambda path: os.path.join(".", path)  # the folders above are root's own
+            os.setuid(65534)
+        path = "w.pt" if os.getuid() == 65534 else tmp_path / "w.pt"
+        with pytest.raises(PermissionError, match=r"in the folder of.*w\.pt"):
+            toro.save(NEW, path)
+        assert same(toro.load(path), OLD)
+
+    assert which_version(tmp_path) == "old"  # and everything is imported
+    assert wait_for(start_child(as_an_ordinary_user)) == 0
+    tmp_path.chmod(0o755)
+
+
+def test_a_drive_that_is_not_there_is_an_error(tmp_path, monkeypatch):
+    asked = itertools.count()
+
+    def no_such_drive(path, **_):
+        raise FileNotFoundError(errno.ENOENT, "no such drive", path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os.path, "lexists", lambda _: next(asked) > 1000)
+        patch.setattr(os, "makedirs", no_such_drive)
+        patch.setattr(os, "rmdir", no_such_drive)
+        with pytest.raises(FileNotFoundError, match=r"w\.pt"):
+            toro.save(NEW, tmp_path / "w.pt")
+    assert next(asked) <= len(tmp_path.parts) + 1
+
+
+def test_macos_is_asked_to_flush_the_drives_cache(tmp_path, monkeypatch):
+    flushed = []
+    monkeypatch.setattr("sys.platform", "darwin")
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", lambda file, command: flushed.append((os.fstat(file).st_ino, command)))
+    toro.save(NEW, tmp_path / "w.pt")
+    assert flushed == [((tmp_path / "w.pt").stat().st_ino, 51), (tmp_path.stat().st_ino, 51)]
+
+
+@pytest.mark.parametrize("shard", [None, 400_000])
+def test_saving_and_loading_need_none_of_the_calls_that_windows_lacks(tmp_path, shard):
+    old, new = weights(1, size=200_000), weights(2, size=200_000)
+
+    def as_on_windows():
+        def open_no_folder(path, *args, real=os.open):
+            if os.path.isdir(path):
+                raise PermissionError(errno.EACCES, "Permission denied", path)
+            return real(path, *args)
+
+        for name in ("O_TMPFILE", "preadv", "fchown", "fchmod"):
+            vars(os).pop(name, None)
+        sys.platform, os.open, blob._HAS_PREADV = "win32", open_no_folder, False
+        del atomic.fcntl
+        toro.save(new, tmp_path / "w.safetensors", max_shard_size=shard)
+        assert same(toro.load(tmp_path), new)
+
+    toro.save(old, tmp_path / "w.safetensors")
+    assert same(toro.load(tmp_path), old)
+    assert wait_for(start_child(as_on_windows)) == 0
+    assert same(toro.load(tmp_path), new)

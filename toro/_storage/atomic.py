@@ -48,11 +48,13 @@ class Staging:
 
     def __enter__(self) -> Staging:
         folder = self.folder
-        while not os.path.lexists(folder):
+        # On Windows even the root may be missing: a drive that is not there.
+        while not os.path.lexists(folder) and folder not in self._made:
             self._made.append(folder)
             folder = os.path.dirname(folder)
         try:
-            os.makedirs(self.folder, exist_ok=True)
+            if self._made:
+                os.makedirs(self.folder, exist_ok=True)
             for made in self._made:
                 sync_folder(os.path.dirname(made))
         except BaseException:
@@ -101,7 +103,19 @@ def _open_nameless(folder: str, mode: int) -> int | None:
 
 
 def _open_named(path: str, mode: int) -> int:
-    return os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR | getattr(os, "O_BINARY", 0), mode)
+    try:
+        return os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR | getattr(os, "O_BINARY", 0), mode)
+    except PermissionError as error:
+        # The old file may well be writable, so the plain message would point at the wrong thing.
+        raise PermissionError(error.errno, f"{error.strerror} to make a file in the folder of") from error
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    # On macOS, fsync leaves the data in the drive's cache. Not every file system offers more.
+    if sys.platform == "darwin":
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 def _fill(descriptor: int, write: Callable[[BinaryIO], object], like: os.stat_result | None) -> BinaryIO:
@@ -116,7 +130,7 @@ def _fill(descriptor: int, write: Callable[[BinaryIO], object], like: os.stat_re
                 os.fchmod(descriptor, stat.S_IMODE(like.st_mode))
         write(file)
         file.flush()
-        os.fsync(descriptor)
+        _sync(descriptor)
     except BaseException:
         with contextlib.suppress(OSError):
             file.close()
@@ -142,7 +156,7 @@ def sync_folder(folder: str) -> None:
     with _opened_folder(folder) as descriptor:
         try:
             if descriptor is not None:
-                os.fsync(descriptor)
+                _sync(descriptor)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
                 raise

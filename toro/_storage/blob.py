@@ -11,6 +11,7 @@ from typing import IO, Any
 from toro._storage.failures import format_error
 
 _HAS_PREADV = hasattr(os, "preadv")
+_LARGEST_READ = 1 << 30  # macOS refuses 2 GiB
 
 
 class Blob:
@@ -84,7 +85,7 @@ class DiskBlob(Blob):
     def _read_some(self, view: memoryview, offset: int) -> int:
         descriptor = self._reopened() if self._file.closed else self._file.fileno()
         if _HAS_PREADV:
-            return os.preadv(descriptor, [view], offset)
+            return os.preadv(descriptor, [view[:_LARGEST_READ]], offset)
         return super()._read_some(view, offset)
 
     def mapping(self) -> mmap.mmap:
