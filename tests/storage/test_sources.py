@@ -4,6 +4,8 @@ import gzip
 import io
 import os
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -259,3 +261,35 @@ def test_mapped_tensors_can_be_saved_over_their_own_file(tmp_path, suffix):
     toro.save(mapped.raw[5000:], path)
     assert same(mapped, tensor)
     assert same(Tensor.load(path), tensor[5000:])
+
+
+def test_an_exit_handler_can_save_and_load(tmp_path):
+    program = """
+import atexit, torch, toro
+
+@atexit.register
+def last_words():
+    toro.save_checkpoint("c.pt", {"w": torch.ones(1_000_000)})
+    print(toro.load("c.pt")["model"]["w"].sum().item())
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program.replace("c.pt", (tmp_path / "c.pt").as_posix())],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert done.stdout == "1000000.0\n", done.stderr
+
+
+def test_data_is_read_from_front_to_back(tmp_path):
+    class Tape(io.BytesIO):
+        def read(self, size=-1):
+            positions.append(self.tell())
+            return super().read(size)
+
+    positions = []
+    # safetensors lays out wide types first, whatever the order of the keys.
+    tree = {f"w{i}": torch.ones(1000, dtype=[torch.int8, torch.int64][i % 2]) for i in range(6)}
+    toro.save(tree, tmp_path / "w.safetensors")
+    assert same(toro.load(Tape((tmp_path / "w.safetensors").read_bytes())), tree)
+    assert positions[-6:] == sorted(positions[-6:])

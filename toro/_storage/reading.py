@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -124,7 +126,8 @@ def _run(jobs: Jobs, verify: bool, progress: Progress) -> None:
         by_file[span.blob].append(span)
     for blob, spans in by_file.items():
         large = []
-        for span in spans:
+        # In the file's order: going back costs a disk a seek, and a compressed stream a new start.
+        for span in sorted(spans, key=operator.attrgetter("offset")):
             tensor, check = jobs[span], verify and span.crc is not None
             if tensor is None and not check:
                 continue
@@ -154,7 +157,7 @@ def _read_large(jobs: list[tuple[Span, memoryview | None, bool]], threads: int, 
     try:
         started = [
             [
-                (size, pool.submit(_read_piece, span, view, check, start, size))
+                (size, _start(pool, functools.partial(_read_piece, span, view, check, start, size)))
                 for start in range(0, span.size, _PIECE)
                 for size in [min(_PIECE, span.size - start)]
             ]
@@ -163,12 +166,20 @@ def _read_large(jobs: list[tuple[Span, memoryview | None, bool]], threads: int, 
         for (span, _, check), pieces in zip(jobs, started, strict=True):
             crc = span.seed
             for size, piece in pieces:
-                crc = crc32_combine(crc, piece.result(), size)
+                crc = crc32_combine(crc, piece(), size)
                 progress.advance(size)
             if check and crc != span.crc:
                 raise _mismatch(span)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _start(pool: ThreadPoolExecutor, work: Callable[[], int]) -> Callable[[], int]:
+    """A function that gives the result of `work`."""
+    try:
+        return pool.submit(work).result
+    except RuntimeError:  # there are no threads to be had, as when Python is exiting
+        return work
 
 
 def _read_piece(span: Span, view: memoryview | None, check: bool, start: int, size: int) -> int:
