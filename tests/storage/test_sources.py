@@ -185,14 +185,17 @@ def test_a_folder_gives_its_weights_and_never_guesses(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(FormatError, match="no file of weights"):
         toro.load(tmp_path)
-    for value, name in enumerate(["a.pt", "pytorch_model.bin", "b.safetensors"]):
+    for value, name in enumerate(["a.pt", "b.safetensors"]):
         toro.save(weights(value), tmp_path / name)
         assert same(toro.load(tmp_path), weights(value))
     toro.save(TREE, tmp_path / "c.safetensors")
     with pytest.raises(FormatError, match=r"several.*'b\.safetensors', 'c\.safetensors'"):
         toro.load(tmp_path)
-    toro.save(weights(9), tmp_path / "model.safetensors")
-    assert same(toro.load(tmp_path), weights(9))
+    (tmp_path / "c.safetensors").unlink()
+    # As in transformers, the usual names come before an adapter or anything else that lies beside them.
+    for value, name in enumerate(["pytorch_model.bin", "model.safetensors"], 8):
+        toro.save(weights(value), tmp_path / name)
+        assert same(toro.load(tmp_path), weights(value))
 
 
 @pytest.mark.parametrize(("suffix", "shard"), [*((s, None) for s in MAPPING_FORMATS), (".safetensors", 400)])

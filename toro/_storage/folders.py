@@ -21,14 +21,14 @@ _SHARD = re.compile(r"-\d{5,}-of-\d{5,}\.\w+$")
 def choose(names: Iterable[str], place: str) -> str:
     """The entry point among the files of a folder."""
     files = sorted(name for name in names if not name.startswith("."))
+    for name in USUAL_NAMES:
+        if name in files:
+            return name
     # A single file supersedes an index of the same name.
     superseded = {name + index.SUFFIX for name in files}
     entries = [name for name in files if name not in superseded and not _SHARD.search(name)]
     for suffixes in (SUFFIXES[:1], SUFFIXES[1:]):
         found = [name for name in entries if name.removesuffix(index.SUFFIX).lower().endswith(suffixes)]
-        for name in USUAL_NAMES:
-            if name in found:
-                return name
         if len(found) == 1:
             return found[0]
         if found:
