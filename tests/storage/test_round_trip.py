@@ -344,3 +344,29 @@ def test_a_mapping_that_contains_itself_is_refused(tmp_path):
     tree["again"] = tree
     with pytest.raises(ValueError, match="contains itself"):
         toro.save(tree, tmp_path / "w.pt")
+
+
+@pytest.mark.parametrize("save", [toro.save, torch.save])
+def test_a_state_dict_keeps_the_versions_of_its_modules(tmp_path, save):
+    class Versioned(torch.nn.Linear):
+        _version = 7
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            versions.append(metadata.get("version"))
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    versions, model = [], Versioned(2, 2)
+    save(model.state_dict(), tmp_path / "bare.pt")
+    save({"model": model.state_dict(), "step": 1}, tmp_path / "nested.pt")
+    model.load_state_dict(toro.unwrap(toro.load(tmp_path / "bare.pt")))
+    model.load_state_dict(toro.load(tmp_path / "nested.pt", keys="model")["model"])
+    toro.save(toro.load(tmp_path / "bare.pt"), tmp_path / "again.pt")
+    model.load_state_dict(torch.load(tmp_path / "again.pt"))
+    assert versions == [7, 7, 7]
+
+
+def test_a_tensor_in_an_attribute_of_a_state_dict_is_read(tmp_path):
+    state = collections.OrderedDict(w=torch.ones(2))
+    state.scale = torch.arange(1000.0)
+    torch.save(state, tmp_path / "w.pt")
+    assert same(toro.load(tmp_path / "w.pt").scale, torch.arange(1000.0))

@@ -22,7 +22,8 @@ def load_tree(
     if keys is not None:
         keys = [keys] if isinstance(keys, (str, int)) else list(keys)
     with open_source(source, keys, verify=verify) as archive:
-        return dict(read_tree(archive.tree, archive.name, device=place, mmap=mmap, verify=verify))
+        tree: dict[Any, Any] = read_tree(archive.tree, archive.name, device=place, mmap=mmap, verify=verify)
+        return tree
 
 
 def load_one(source: Any, key: str | None, device: DeviceLike | None) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -30,8 +29,20 @@ def map_leaves(node: Any, change: Callable[[Any], Any]) -> Any:
     if items is None:
         return change(node)
     if isinstance(node, dict):
-        return {key: map_leaves(item, change) for key, item in items}
+        return like(node, {key: map_leaves(item, change) for key, item in items})
     return type(node)([map_leaves(item, change) for _, item in items])
+
+
+def like(original: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    """`items`, with the attributes of `original` if that is a state dict.
+
+    A state dict carries its modules' versions as an attribute, which `load_state_dict` reads.
+    """
+    if type(original) is not OrderedDict or not vars(original):
+        return items
+    state = OrderedDict(items)
+    vars(state).update(vars(original))
+    return state
 
 
 def plain_containers(node: Any, change: Callable[[Any], Any], parents: tuple[int, ...] = ()) -> Any:
@@ -46,11 +57,7 @@ def plain_containers(node: Any, change: Callable[[Any], Any], parents: tuple[int
     parents = (*parents, id(node))
     if not is_mapping:
         return kind([plain_containers(item, change, parents) for item in node])
-    # A state dict carries its modules' versions as an attribute, which `load_state_dict` reads.
-    rebuilt = copy.copy(node) if kind is OrderedDict else {}
-    for key, item in node.items():
-        rebuilt[key] = plain_containers(item, change, parents)
-    return rebuilt
+    return like(node, {key: plain_containers(item, change, parents) for key, item in node.items()})
 
 
 def walk(
@@ -113,10 +120,12 @@ def select(tree: dict[Any, Any], keys: Iterable[Any], file: str) -> dict[Any, An
             for key, item in branches(node) or ()
             if (inner := (*path, key)) in paths or inner in above
         }
+        if isinstance(node, dict):
+            return like(node, kept)
         # Part of a list stays a dict, so that its items keep their numbers.
-        return type(node)(kept.values()) if not isinstance(node, dict) and len(kept) == len(node) else kept
+        return type(node)(kept.values()) if len(kept) == len(node) else kept
 
-    return dict(prune(tree, ()))
+    return prune(tree, ())  # type: ignore[no-any-return]
 
 
 def no_such_key(key: str, names: list[str], file: str) -> ToroError:

@@ -44,4 +44,4 @@ def wrapped(tree: dict[Any, Any]) -> dict[Any, Any]:
     def change(leaf: Any) -> Any:
         return wrappers.setdefault(id(leaf), wrap_one(leaf)) if isinstance(leaf, torch.Tensor) else leaf
 
-    return dict(map_leaves(tree, change))
+    return map_leaves(tree, change)  # type: ignore[no-any-return]

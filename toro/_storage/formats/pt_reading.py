@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import io
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -25,7 +26,7 @@ from toro._storage.formats.pt_writing import tensors_within
 from toro._storage.formats.zip_reading import Zip
 from toro._storage.memory import tie_of
 from toro._storage.reading import check_spans
-from toro._storage.tree import SCALARS, branches, leaves, map_leaves
+from toro._storage.tree import SCALARS, branches, leaves, like, map_leaves
 
 # Names that a pickle can use without looking at any tensor's values.
 _IGNORES_DATA = re.compile(
@@ -158,6 +159,8 @@ def _name_spans(node: Any, name: str = "") -> None:
         if isinstance(node.data, Span):
             node.data.name = name[1:]
     elif (items := branches(node)) is not None:
+        if isinstance(node, OrderedDict) and tensors_within(vars(node)):
+            raise _NeedsData
         for key, item in reversed(list(items)):  # the first of tied names is set last
             if type(key) not in SCALARS and tensors_within(key):
                 raise _NeedsData
@@ -218,7 +221,7 @@ def _require_valid_indices(sparse: torch.Tensor, file: str) -> None:
 
 def _as_dict(loaded: Any) -> dict[Any, Any]:
     if isinstance(loaded, dict):
-        return dict(loaded)
+        return like(loaded, dict(loaded))
     if isinstance(loaded, (list, tuple)):
         return {str(i): item for i, item in enumerate(loaded)}
     return {LONE_NAME if isinstance(loaded, torch.Tensor) else "value": loaded}
