@@ -1,8 +1,12 @@
 """Files that format version 1 wrote open in every release."""
 
 import collections
+import json
 import math
 import pathlib
+import shutil
+import zipfile
+import zlib
 
 import pytest
 import torch
@@ -56,3 +60,30 @@ def test_checkpoint(name):
     assert same(optimizer.state[model.weight]["momentum_buffer"], torch.ones(2, 3))
     assert (optimizer.param_groups[0]["lr"], scheduler.last_epoch) == (0.125, 1)
     assert same(torch.rand(2), torch.rand(2, generator=torch.Generator().manual_seed(5)))
+
+
+def test_a_note_that_a_later_release_adds_to_version_1_is_passed_over(tmp_path):
+    path = shutil.copy(V1 / "flat.npz", tmp_path)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("__toro__.json", json.dumps({"toro.version": "1", "toro.later": "x", **METADATA}))
+    assert same(toro.load(path), FLAT)
+    assert toro.inspect(path).metadata == METADATA
+
+
+def test_the_checksums_are_as_the_manual_specifies_them(tmp_path):
+    toro.save(NESTED, tmp_path / "model.safetensors", max_shard_size=30)
+    for folder in (V1 / "shards", tmp_path):
+        index = json.loads((folder / "model.safetensors.index.json").read_text())
+        notes = index["metadata"]
+        covered = json.dumps([notes["toro.id"], notes["toro.layout"], *index["weight_map"]])
+        assert notes["toro.header_crc32"] == f"{zlib.crc32(covered.encode()):08x}"
+        for shard in set(index["weight_map"].values()):
+            content = (folder / shard).read_bytes()
+            end = 8 + int.from_bytes(content[:8], "little")
+            text, data = content[8:end], content[end:]
+            assert text[:46] == b'{"__metadata__":{"toro.header_crc32":"%08x' % zlib.crc32(text[46:])
+            header = json.loads(text)
+            sums = header.pop("__metadata__")["toro.crc32"]
+            assert sums == "".join(
+                f"{zlib.crc32(data[slice(*e['data_offsets'])]):08x}" for e in header.values()
+            )

@@ -25,7 +25,6 @@ SHARD = "toro.shard"
 CHECKSUMS = "toro.crc32"
 HEADER_CHECKSUM = "toro.header_crc32"
 IMPLIED = "toro.implied"
-_NOTES = frozenset({VERSION, LAYOUT, SAVE_ID, SHARD, CHECKSUMS, HEADER_CHECKSUM, IMPLIED})
 
 CURRENT = "1"
 
@@ -119,7 +118,7 @@ def split_notes(entries: Any, file: str) -> tuple[dict[str, str], dict[str, str]
     """A file's metadata as the user's entries and toro's notes, once the version is known to be readable."""
     if not isinstance(entries, dict) or not all(type(value) is str for value in entries.values()):
         raise damaged(file, "its metadata is not a mapping of strings")
-    notes = {key: value for key, value in entries.items() if key in _NOTES}
+    notes = {key: value for key, value in entries.items() if key.startswith(PREFIX)}
     version = notes.get(VERSION, "")
     if notes and version != CURRENT:
         if not version.isdecimal() or version == "0":
@@ -128,7 +127,7 @@ def split_notes(entries: Any, file: str) -> tuple[dict[str, str], dict[str, str]
             f"{file} has toro's format version {version}, and this release reads up to {CURRENT}."
             " Upgrade toro."
         )
-    hidden = _NOTES | {notes.get(IMPLIED)}
+    hidden = {*notes, notes.get(IMPLIED)}
     return {key: value for key, value in entries.items() if key not in hidden}, notes
 
 

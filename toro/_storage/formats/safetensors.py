@@ -128,7 +128,7 @@ def read(blob: Blob, verify: bool) -> Archive:
     if notes and verify and not intact:
         raise format_error(
             f"{blob.name} is damaged: its header does not match its checksum. If another program edited it"
-            " on purpose, load it with verify=False."
+            " on purpose, toro.load(..., verify=False) opens it."
         )
     stored = {name: _stored(blob, name, entry, 8 + len(raw)) for name, entry in header.items()}
     spans = [item.data for item in stored.values() if isinstance(item.data, Span)]
