@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -129,3 +130,20 @@ def test_convert_writes_nothing_that_is_wrong(run, tmp_path):
     flip_inside(tmp_path / "a.safetensors", TREE["w1"])
     assert run("convert a.safetensors b.pt")[0] == 3
     assert listing(tmp_path) == ["a.safetensors"]
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(run, monkeypatch):
+    toro.save({"重": torch.ones(1)}, "b.pt")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+        assert main(["inspect", "b.pt"]) == 0
+    assert rb"\u91cd" in terminal.buffer.getvalue()
+
+
+def test_a_crash_does_not_pass_for_a_difference(run, monkeypatch):
+    def exhaust(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("toro.__main__.compare", exhaust)
+    code, text = run("diff a.safetensors a.safetensors")
+    assert (code, "MemoryError" in text) == (5, True)

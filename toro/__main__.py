@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from toro._errors import FormatError, ToroError
 from toro._storage.archive import Stored
 from toro._storage.reading import check_tree, read_tree
 from toro._storage.saving import parse_size, save_tree
+from toro._storage.shards import KEPT_OPEN
 from toro._storage.sources import open_source
 from toro._storage.tree import leaves
 from toro._weights.comparing import compare
 from toro._weights.inventory import as_json, printable, take_inventory
 
-_OK, _DIFFERENT, _USAGE, _BAD_FILE, _UNREACHABLE = range(5)
+_OK, _DIFFERENT, _USAGE, _BAD_FILE, _UNREACHABLE, _FAILED = range(6)
 _INTERRUPTED, _CLOSED_PIPE = 130, 141
 
 _EXIT_CODES = """exit codes:
@@ -25,7 +28,8 @@ _EXIT_CODES = """exit codes:
   1  diff found differences
   2  wrong arguments
   3  a file is damaged or is not weights, or the new format cannot hold it
-  4  a file could not be found, read or written"""
+  4  a file could not be found, read or written
+  5  anything else, such as too little memory"""
 _SOURCE = "a file, a folder, a shard index or hf://owner/name[@revision][/file]"
 
 
@@ -67,7 +71,9 @@ def _convert(arguments: argparse.Namespace) -> int:
     with open_source(arguments.input, arguments.keys) as archive:
         count = sum(type(leaf) is Stored for leaf in leaves(archive.tree).values())
         # Mapped, a model may be larger than memory. The save replaces files, and never writes into one.
-        tree = read_tree(archive.tree, archive.name, mmap=len(archive.blobs) < 128)
+        # But Windows cannot replace a mapped file, and each map holds a file open.
+        mapped = sys.platform != "win32" and len(archive.blobs) < KEPT_OPEN
+        tree = read_tree(archive.tree, archive.name, mmap=mapped)
     metadata, entries = archive.metadata, leaves(tree)
     to_npy = arguments.output.lower().endswith(".npy")
     if count == len(entries) == 1 and (archive.lone or to_npy):
@@ -126,6 +132,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code: int = arguments.run(arguments)
         sys.stdout.flush()
@@ -142,6 +150,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, FormatError):
             return _BAD_FILE
         return _UNREACHABLE if isinstance(error, (OSError, ImportError)) else _USAGE
+    except Exception:  # Python would exit with 1, which says that two files differ
+        traceback.print_exc()
+        return _FAILED
     return code
 
 

@@ -76,6 +76,8 @@ def test_what_is_not_cached_is_named(tmp_path, publish):
 def test_a_bad_address_and_a_missing_library_are_named(monkeypatch):
     with pytest.raises(ValueError, match="owner/name"):
         toro.load("hf://gpt2")
+    with pytest.raises(toro.ToroError, match="not a valid address"):
+        toro.load("hf://owner/a..b")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ImportError, match="`hub` extra"):
         toro.load("hf://owner/name")

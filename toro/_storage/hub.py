@@ -90,6 +90,8 @@ class Repository:
             raise blend(ToroError, hub.errors.LocalEntryNotFoundError)(
                 f"{address} is not in the cache, and the Hub cannot be reached or offline mode is on."
             ) from error
+        except hub.errors.HFValidationError as error:
+            raise blend(ToroError, ValueError)(f"{address} is not a valid address. {error}") from error
         except (hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError) as error:
             unknown = (hub.errors.RepositoryNotFoundError, hub.errors.RevisionNotFoundError)
             status = getattr(getattr(error, "response", None), "status_code", 404)

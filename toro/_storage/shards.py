@@ -16,7 +16,7 @@ from toro._storage.index import Index
 from toro._storage.tree import leaves, map_leaves, select
 
 # Shards beyond these are closed until their data is read, to stay under the limit on open files.
-_KEPT_OPEN = 128
+KEPT_OPEN = 128
 
 
 @dataclass(slots=True)
@@ -52,7 +52,7 @@ def open_shards(
                 raise format_error(f"{name} is missing its shard {shard}.") from error
             on_failure.callback(blob.close)
             parts[shard] = open_blob(blob, verify)
-            if len(parts) > _KEPT_OPEN:
+            if len(parts) > KEPT_OPEN:
                 blob.close()
         if verify:
             _require_one_save(index, name, list(parts.values()))
