@@ -355,3 +355,37 @@ def test_a_module_that_hides_a_tracked_tensor_is_not_saved(tmp_path):
         with pytest.raises(GradError, match=r"body\.scale"):
             save(model, tmp_path / "w.pt")
     assert listing(tmp_path) == []
+
+
+def test_a_file_of_meta_tensors_changes_nothing(tmp_path):
+    state = network().state_dict()
+    state["body.weight"] = state["body.weight"].to("meta")
+    torch.save(state, tmp_path / "w.pt")
+    refused(network(), tmp_path / "w.pt", ToroError, r"body\.weight is on the meta device")
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|invariant).*")
+def test_a_sparse_tensor_that_cannot_take_its_values_changes_nothing(saved):
+    model = {"a": torch.zeros(2), "graph": torch.eye(2).to_sparse_csr(), "z": torch.zeros(2)}
+    source = {"a": torch.ones(2), "graph": torch.ones(2, 2).to_sparse_csr(), "z": torch.ones(2)}
+    with pytest.raises(ToroError, match="cannot copy into graph"):
+        toro.load_into(model, saved(source, "w.pt"))
+    assert model["a"].tolist() == model["z"].tolist() == [0, 0]
+    source["graph"] = (2 * torch.eye(2)).to_sparse_csr()
+    toro.load_into(model, saved(source, "w.pt"))
+    assert same(model, source)
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda w: w[1:], lambda w: w[:, 1], torch.flatten])
+def test_views_of_one_weight_must_agree_in_the_file(saved, view):
+    w, new = torch.zeros(3, 2), torch.arange(6.0).reshape(3, 2)
+    model = {"w": w, "view": view(w)}
+    refused(model, saved({"w": new, "view": view(new) + 1}), ToroError, "'w', 'view' share memory")
+    toro.load_into(model, saved({"w": new, "view": view(new).double()}))
+    assert same(w, new)
+
+
+def test_views_that_interleave_are_filled_separately(saved):
+    w = torch.zeros(2, 2)
+    toro.load_into({"a": w[:, 0], "b": w[:, 1]}, saved({"a": torch.ones(2), "b": 2 * torch.ones(2)}))
+    assert w.tolist() == [[1, 2], [1, 2]]

@@ -105,7 +105,7 @@ def require_values(name: str, tensor: torch.Tensor) -> None:
     if tensor.layout is torch.strided:
         try:
             held = tensor.untyped_storage().nbytes()
-            present = tensor.data_ptr() and held >= _extent(tensor)
+            present = tensor.data_ptr() and held >= extent(tensor)
         except RuntimeError:  # inside vmap or grad
             present = False
         if not present and tensor.numel():
@@ -114,7 +114,7 @@ def require_values(name: str, tensor: torch.Tensor) -> None:
         raise Unsavable(f"{name!r} has the mkldnn layout. Call to_dense() on it")
 
 
-def _extent(tensor: torch.Tensor) -> int:
+def extent(tensor: torch.Tensor) -> int:
     """How far into its storage a tensor reaches, in bytes."""
     if tensor.is_contiguous():
         count = tensor.numel()

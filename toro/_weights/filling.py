@@ -11,7 +11,7 @@ import torch
 
 from toro._errors import DeviceError, ShapeError, ToroError, blend
 from toro._explain import describe
-from toro._storage.failures import Unsavable, nearest
+from toro._storage.failures import Unsavable, listing, nearest
 from toro._storage.memory import require_values, tie_of
 from toro._storage.reading import read_tree
 from toro._storage.sources import open_source
@@ -20,6 +20,7 @@ from toro._weights.casting import require_castable
 from toro._weights.comparing import same_values
 from toro._weights.copying import Changes, copy_all, load_state_dicts, takes_plain_copies
 from toro._weights.matching import EXTRA_STATE, best_match, is_tensor
+from toro._weights.overlaps import clashing, storage_address
 from toro._weights.renaming import parse_globs, parse_rules
 from toro._weights.report import LoadReport
 from toro._weights.state import plain
@@ -79,8 +80,8 @@ class Target:
     def apart(self, leaf: Any) -> Any:
         """`leaf`, copied if it shares memory with the model."""
         if self._addresses is None:
-            self._addresses = set(map(_address, self.slots.values())) - {0}
-        return leaf.detach().clone() if _address(leaf) in self._addresses else leaf
+            self._addresses = set(map(storage_address, self.slots.values())) - {0}
+        return leaf.detach().clone() if storage_address(leaf) in self._addresses else leaf
 
     def plan(
         self,
@@ -113,6 +114,13 @@ class Target:
             require_castable(values[name], dtype, f"{self._operation}: {name} in {file}")
         for names in ties:
             self._require_equal([name for name in names if name in values], values, file)
+        if names := clashing(
+            {name: self.slots[name] for name in values if self._is_tensor_slot(name)}, values
+        ):
+            raise self._refusal(
+                f"{listing(names)} share memory in the model, but disagree in {file}."
+                " Separate them, or leave one out with ignore="
+            )
         return Plan(values, report)
 
     def _is_tensor_slot(self, name: str) -> bool:
@@ -134,14 +142,14 @@ class Target:
             raise self._refusal(
                 f"{name} is a tensor in the model, and of type {type(entry).__name__} in the file"
             )
-        if isinstance(entry, torch.Tensor) and entry.is_meta:
+        held = entry if isinstance(entry, torch.Tensor) else entry.data
+        if isinstance(held, torch.Tensor) and held.is_meta:
             raise self._refusal(f"the source's {name} is on the meta device, so it has no values")
         if tuple(entry.shape) != slot.shape:
             report.shape_mismatches[name] = tuple(entry.shape), tuple(slot.shape)
             return False
         if entry.dtype != slot.dtype:
             report.dtype_mismatches[name] = entry.dtype, slot.dtype
-        held = entry if isinstance(entry, torch.Tensor) else entry.data
         layout = held.layout if isinstance(held, torch.Tensor) else torch.strided
         if layout != slot.layout:
             raise self._refusal(f"{name} is {layout} in the file and {slot.layout} in the model")
@@ -202,6 +210,7 @@ class Target:
         for name, value in plan.values.items():
             module, depth = self._owner(self._paths[name]) or (None, 0)
             if module is None or is_simple(module):
+                self._rehearse(name, value)
                 direct.append((self.slots[name], value))
             else:
                 through_code.setdefault(module, []).append((self._paths[name][depth:], value))
@@ -209,11 +218,11 @@ class Target:
         committed()
         copy_all(direct)
 
-
-def _address(leaf: Any) -> int:
-    dense = (
-        isinstance(leaf, torch.Tensor)
-        and leaf.layout is torch.strided
-        and not torch.nn.parameter.is_lazy(leaf)
-    )
-    return int(leaf.untyped_storage().data_ptr()) if dense else 0
+    def _rehearse(self, name: str, value: torch.Tensor) -> None:
+        """A copy into a sparse or quantized tensor has conditions of its own, which only torch knows."""
+        slot = self.slots[name]
+        if slot.layout is not torch.strided or slot.is_quantized:
+            try:
+                copy_all([(slot.detach().clone(), value)])
+            except RuntimeError as error:
+                raise self._refusal(f"torch cannot copy into {name} ({error})") from error
