@@ -1,7 +1,9 @@
 """`load_into` fills all of a model, or none of it."""
 
+import ast
 import copy
 import pickle
+import re
 from collections import OrderedDict
 
 import pytest
@@ -389,3 +391,40 @@ def test_views_that_interleave_are_filled_separately(saved):
     w = torch.zeros(2, 2)
     toro.load_into({"a": w[:, 0], "b": w[:, 1]}, saved({"a": torch.ones(2), "b": 2 * torch.ones(2)}))
     assert w.tolist() == [[1, 2], [1, 2]]
+
+
+def test_a_file_from_before_norm_layers_counted_batches_loads_as_in_torch(saved):
+    source, model, expected = network(), network(), network()
+    source(torch.randn(8, 3))
+    state = {name: value for name, value in source.state_dict().items() if "num_batches" not in name}
+    expected.load_state_dict(state)
+    report = toro.load_into(model, saved(state))
+    assert same(model.state_dict(), expected.state_dict())
+    assert (report.missing, report.notes) == (
+        [],
+        ["Kept 1 of the model's num_batches_tracked, which the file lacks."],
+    )
+    del state["norm.running_mean"]
+    assert toro.load_into(model, state, strict=False).missing == [
+        "norm.running_mean",
+        "norm.num_batches_tracked",
+    ]
+
+
+@pytest.mark.parametrize("longer", ["file", "model"])
+def test_the_suggested_rename_for_a_foreign_prefix_works(tmp_path, longer):
+    source, model = network(), network()
+    theirs, ours = (nn.ModuleDict({"net": source}), model)
+    if longer == "model":
+        theirs, ours = source, nn.ModuleDict({"net": model})
+    torch.save({"epoch": 1, "state_dict": theirs.state_dict()}, tmp_path / "last.ckpt")
+    error = refused(ours, tmp_path / "last.ckpt", ToroError, "finds most of the missing names")
+    toro.load_into(
+        ours, tmp_path / "last.ckpt", ast.literal_eval(re.search(r"rename=(\{.*\})", str(error))[1])
+    )
+    assert same(model.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize("ignore", [3, re.compile("head"), [re.compile("head")]])
+def test_what_is_not_a_glob_is_named(saved, ignore):
+    refused(network(), saved(network()), ToroError, "ignore takes globs", ignore=ignore)

@@ -21,11 +21,12 @@ from toro._weights.comparing import same_values
 from toro._weights.copying import Changes, copy_all, load_state_dicts, takes_plain_copies
 from toro._weights.matching import EXTRA_STATE, best_match, is_tensor
 from toro._weights.overlaps import clashing, storage_address
-from toro._weights.renaming import parse_globs, parse_rules
+from toro._weights.renaming import parse_globs, parse_rules, prefix_rule
 from toro._weights.report import LoadReport
 from toro._weights.state import plain
 
 _MOST_SUGGESTIONS = 20
+_COUNTER = "num_batches_tracked"
 
 
 def fill(
@@ -104,11 +105,17 @@ class Target:
                     report.notes.append(f"Filled {name} through its tie to {given}.")
         report.loaded = [name for name in self.slots if name in entries]
         accounted = {*entries, *match.pairs, *match.ignored}
-        report.missing = [name for name in self.slots if name not in accounted]
+        # Files from before torch counted a norm layer's batches are still common, and torch loads them.
+        counters = {
+            name.removesuffix("running_mean") + _COUNTER for name in entries if name.endswith("running_mean")
+        }
+        if uncounted := (counters & self.slots.keys()) - accounted:
+            report.notes.append(f"Kept {len(uncounted):,} of the model's {_COUNTER}, which the file lacks.")
+        report.missing = [name for name in self.slots if name not in accounted and name not in uncounted]
         for name in report.missing[:_MOST_SUGGESTIONS]:
             if (guess := nearest(name, report.unexpected)) is not None:
                 report.suggestions[name] = guess
-        self._judge(report, file, strict)
+        self._judge(report, file, strict, renamed=bool(rename))
         values = read_tree(entries, file)
         for name, (_, dtype) in report.dtype_mismatches.items():
             require_castable(values[name], dtype, f"{self._operation}: {name} in {file}")
@@ -175,7 +182,7 @@ class Target:
     def _refusal(self, cause: str) -> ToroError:
         return blend(ToroError, RuntimeError)(f"{self._operation}: {cause}. Nothing was changed.")
 
-    def _judge(self, report: LoadReport, file: str, strict: bool) -> None:
+    def _judge(self, report: LoadReport, file: str, strict: bool, renamed: bool) -> None:
         wrong_names = report.missing or report.unexpected
         if report.loaded and not (strict and (wrong_names or report.shape_mismatches)):
             return
@@ -185,6 +192,8 @@ class Target:
             lines.append(
                 "Use rename= or ignore=" + (", or strict=False to load what fits." if report.loaded else ".")
             )
+            if not (renamed or report.loaded) and (rule := prefix_rule(report.missing, report.unexpected)):
+                lines.append(f"rename={rule} finds most of the missing names.")
         kind = ShapeError if report.shape_mismatches else ToroError
         error: Any = blend(kind, RuntimeError)("\n".join(lines))
         report.loaded = []

@@ -45,7 +45,7 @@ def best_match(
 ) -> Match:
     """The reading that pairs most names and leaves fewest over. Among equals, the plainest wins."""
     own_spellings = list(_spellings(targets, "the model's"))
-    best, best_score = Match(), (-1, 0)
+    best, best_score = Match(), (-1, 0, 0)
     for root, where in _roots(tree, ()):
         entries = {name: leaf for name, (_, leaf) in walk(root, whole=EXTRA_STATE).items()}
         for (theirs, their_notes), (own, own_notes) in itertools.product(
@@ -54,7 +54,8 @@ def best_match(
             match = _pair(entries, theirs, own, rules, ignores, ".".join((*where, "")))
             looked = [f"Looked inside {''.join(f'[{key!r}]' for key in where)}."] if where else []
             match.notes[:0] = looked + their_notes + own_notes
-            score = len(match.pairs), -len(match.unexpected)
+            # When nothing fits, the names inside a wrapper are the ones to show.
+            score = len(match.pairs), -len(match.unexpected), 0 if match.pairs else len(where)
             if score > best_score:
                 best, best_score = match, score
     if best.clash:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 from toro._errors import ToroError, blend
 
@@ -58,7 +60,28 @@ def first_match(rules: list[Rule], name: str) -> tuple[str, Rule | None]:
     return name, None
 
 
-def parse_globs(ignore: str | Iterable[str]) -> Callable[[str], object]:
+def prefix_rule(missing: Collection[str], unexpected: Collection[str]) -> dict[str, str] | None:
+    """The pattern that finds most of the `missing` names by dropping or adding a prefix, if there is one.
+
+    >>> prefix_rule(["a", "b"], ["net.a", "net.b"]), prefix_rule(["net.a", "net.b"], ["a", "b"])
+    ({'net.{rest}': '{rest}'}, {'{rest}': 'net.{rest}'})
+    """
+    found = Counter((prefix + "{rest}", "{rest}") for prefix in _prefixes(unexpected, set(missing)))
+    found.update(("{rest}", prefix + "{rest}") for prefix in _prefixes(missing, set(unexpected)))
+    return next((dict([rule]) for rule, count in found.most_common(1) if 2 * count > len(missing)), None)
+
+
+def _prefixes(longer: Iterable[str], shorter: set[str]) -> Iterator[str]:
+    """Each prefix without which one of `longer` is one of `shorter`."""
+    for name in longer:
+        yield from (name[: dot.end()] for dot in re.finditer(r"\.", name) if name[dot.end() :] in shorter)
+
+
+def parse_globs(ignore: str | Iterable[str] | None) -> Callable[[str], object]:
     """A test of whether a name matches any of the globs."""
-    globs = [ignore] if isinstance(ignore, str) else list(ignore)
+    single = isinstance(ignore, str) or not isinstance(ignore, Iterable)
+    globs: list[Any] = [] if ignore is None else [ignore] if single else list(ignore)
+    for glob in globs:
+        if not isinstance(glob, str):
+            raise blend(ToroError, TypeError)(f'ignore takes globs such as "head.*", not {glob!r}.')
     return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)").match
