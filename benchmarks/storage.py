@@ -1,6 +1,7 @@
 """Saving and loading: toro, which syncs and verifies, beside torch and safetensors, which do neither.
 
 Name cases to run only those: `python -m benchmarks.storage "256 MB"`. All of them need 13 GB of disk.
+The case "libraries" measures what the same work costs when it is left to torch, safetensors and numpy.
 """
 
 import ctypes
@@ -10,10 +11,13 @@ import platform
 import re
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
+from zlib_ng.zlib_ng import crc32
 
 import toro
 from benchmarks.timing import interleaved, print_table
@@ -33,11 +37,41 @@ def make(case):
     return {f"layers.{i}.weight": torch.rand(shape) for i in range(count)}
 
 
-def save_file_and_fsync(tensors, path):
-    safetensors.torch.save_file(tensors, path)
+def fsync(path):
     descriptor = os.open(path, os.O_RDWR)
     os.fsync(descriptor)
     os.close(descriptor)
+
+
+def save_file_and_fsync(tensors, path):
+    safetensors.torch.save_file(tensors, path)
+    fsync(path)
+
+
+def library_save(tensors, path):
+    """A synced save, with checksums, of only the tensors' own values."""
+    if path.suffix == ".safetensors":
+        compact = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        sums = {name: str(crc32(tensor.numpy())) for name, tensor in compact.items()}
+        safetensors.torch.save_file(compact, path, sums)
+    elif path.suffix == ".pt":
+        whole = {name: t.nbytes == t.untyped_storage().nbytes() for name, t in tensors.items()}
+        torch.save({name: t if whole[name] else t.clone() for name, t in tensors.items()}, path)
+    else:
+        np.savez(path, **{name: tensor.numpy() for name, tensor in tensors.items()})
+    fsync(path)
+
+
+def library_load(path):
+    """A load that computes each checksum, of tensors that own their memory."""
+    if path.suffix == ".safetensors":
+        tensors = safetensors.torch.load_file(path, backend="pread")
+        return tensors, [crc32(tensor.numpy()) for tensor in tensors.values()]
+    if path.suffix == ".pt":
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip(), torch.load(path, weights_only=True)
+    with np.load(path) as archive:
+        return {name: torch.from_numpy(array) for name, array in archive.items()}
 
 
 def always_take_fresh_memory():
@@ -83,27 +117,33 @@ def memory_of(case, action, path):
     tiny = path.with_name("tiny" + path.suffix)
     toro.save({"w": torch.rand(600, 600).t()}, tiny)
     toro.load(tiny)
-    # Transposed, so that each tensor has to be copied on its way out.
-    tensors = {name: tensor.t() for name, tensor in make(case).items()} if action == "save" else None
+    # Transposed slices, so that each tensor has to be copied on its way out.
+    views = {name: tensor[1:].t() for name, tensor in make(case).items()} if "save" in action else None
+    actions = {
+        "make": lambda: make(case),
+        "torch.load": lambda: torch.load(path),
+        "load": lambda: toro.load(path),
+        "save": lambda: toro.save(views, path),
+        "library save": lambda: library_save(views, path),
+    }
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
-    if action == "save":
-        toro.save(tensors, path)
-    else:
-        (toro.load if action == "load" else torch.load)(path)
+    actions[action]()
     return resident("VmHWM") - before
+
+
+def peak(case, action, path):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(memory_of, (case, action, path))
 
 
 def memory_row(case, folder):
     count, (rows, columns), _ = CASES[case]
     largest = rows * columns * 4
-
-    def peak(action, name):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            return pool.apply(memory_of, (case, action, folder / name))
-
-    loads = [peak("torch.load", "toro.pt"), peak("load", "toro.safetensors"), peak("load", "toro.pt")]
-    saves = [peak("save", "toro.safetensors"), peak("save", "toro.pt")]
+    paths = [folder / "toro.safetensors", folder / "toro.pt"]
+    loads = [peak(case, action, paths[1]) for action in ("make", "torch.load")]
+    loads += [peak(case, "load", path) for path in paths]
+    saves = [peak(case, "save", path) for path in paths]
     shares = [f"{size / (count * largest):.2f}×" for size in loads]
     return [case, *shares, *(f"{size / 1e6:.3g} MB" for size in (largest, *saves))]
 
@@ -116,12 +156,35 @@ def time_row(case, seconds):
     return [case, *loads, *group("save_file + fsync", "save .safetensors", "save .pt")]
 
 
-def main(cases=tuple(CASES)):
-    always_take_fresh_memory()
+def library_row(path, tensors, case):
+    def ratio(ours, theirs):
+        seconds = interleaved({"ours": ours, "theirs": theirs}, rounds=6)
+        return f"{seconds['theirs'] / seconds['ours']:.2f}×"
+
+    save = ratio(lambda: toro.save(tensors, path), lambda: library_save(tensors, path))
+    load = ratio(lambda: toro.load(path), lambda: library_load(path))
+    actions = ("library save", "save") if sys.platform == "linux" else ()
+    return [path.suffix, load, save, " / ".join(f"{peak(case, a, path) / 1e6:.0f} MB" for a in actions)]
+
+
+def compare_libraries(case="256 MB"):
+    tensors = make(case)
+    with scratch_folder() as folder:
+        rows = [
+            library_row(Path(folder, "w" + end), tensors, case) for end in (".safetensors", ".pt", ".npz")
+        ]
+    print_table([f"Library / toro, {case}", "load", "save", "memory to save views"], rows)
+
+
+def scratch_folder():
+    # Not /tmp, which is often in memory, where a sync costs nothing.
+    return tempfile.TemporaryDirectory(prefix=".bench-", dir=".")
+
+
+def compare_peers(cases):
     seconds, memory = {}, []
     for case in cases:
-        # Not /tmp, which is often in memory, where a sync costs nothing.
-        with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:
+        with scratch_folder() as folder:
             seconds[case] = time_case(case, Path(folder))
             if sys.platform == "linux":
                 memory.append(memory_row(case, Path(folder)))
@@ -129,7 +192,9 @@ def main(cases=tuple(CASES)):
     header = ["Time", "torch.load", *ours[:2], "load one key", "save_file + fsync", *ours[2:]]
     print_table(header, [time_row(case, seconds[case]) for case in cases])
     if memory:
-        print_table(["Peak memory", "torch.load", *ours[:2], "largest tensor", *ours[2:]], memory)
+        print_table(
+            ["Peak memory", "the tensors alone", "torch.load", *ours[:2], "largest tensor", *ours[2:]], memory
+        )
     growth = [
         [f"{small} to {large}", *(f"{seconds[large][name] / seconds[small][name]:.1f}×" for name in columns)]
         for small, large in GROWTH
@@ -140,5 +205,13 @@ def main(cases=tuple(CASES)):
         print_table(["Ten times the data", *header[1:4], *header[5:]], growth)
 
 
+def main(cases=(*CASES, "libraries")):
+    always_take_fresh_memory()
+    if sizes := [case for case in cases if case != "libraries"]:
+        compare_peers(sizes)
+    if "libraries" in cases:
+        compare_libraries()
+
+
 if __name__ == "__main__":
-    main(sys.argv[1:] or tuple(CASES))
+    main(sys.argv[1:]) if sys.argv[1:] else main()
