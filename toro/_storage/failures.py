@@ -43,8 +43,13 @@ def listing(names: Collection[str]) -> str:
 
 
 def nearest(name: str, names: Collection[str]) -> str | None:
-    """The one of `names` that was probably meant: the same but for a prefix, or else spelled alike."""
+    """The one of `names` that was probably meant: the same but for a prefix, or else spelled alike.
+
+    >>> nearest("stages.1.conv.weight", ["conv.weight", "layer1.conv.weight"]), nearest("encoder.w", ["w"])
+    ('layer1.conv.weight', 'w')
+    """
     for other in names:
-        if other.endswith("." + name) or name.endswith("." + other):
+        if other.endswith("." + name):
             return other
-    return next(iter(difflib.get_close_matches(name, islice(names, 2000), n=1, cutoff=0.7)), None)
+    alike = difflib.get_close_matches(name, islice(names, 2000), n=1, cutoff=0.7)
+    return max(alike or (other for other in names if name.endswith("." + other)), key=len, default=None)
