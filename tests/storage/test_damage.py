@@ -299,3 +299,16 @@ def test_a_tensor_that_changes_during_a_save_does_not_break_its_checksum(tmp_pat
     monkeypatch.setattr("toro._storage.formats.writer.crc32", crc32_while_training)
     toro.save({"w": live}, tmp_path / f"w{suffix}")
     assert 0 <= toro.load(tmp_path / f"w{suffix}")["w"].raw.max() < live.min()
+
+
+def test_a_mutated_file_in_the_old_format_loads_or_raises():
+    file, rng, refusals = io.BytesIO(), random.Random(0), 0
+    torch.save(weights(0, size=4), file, _use_new_zipfile_serialization=False)
+    for _ in range(300):
+        data = bytearray(file.getvalue())
+        data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+        try:
+            toro.load(io.BytesIO(data))
+        except FormatError:
+            refusals += 1
+    assert refusals > 100  # it has no checksums, so only damage to its structure shows

@@ -92,6 +92,8 @@ def test_a_whole_module_is_called_that(tmp_path, zipped):
 
 
 def test_torchscript_is_called_that(tmp_path):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch cannot make TorchScript")
     torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "m.pt")
     message = refusal(tmp_path / "m.pt")
     assert "m.pt is a TorchScript archive" in message

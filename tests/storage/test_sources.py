@@ -296,3 +296,15 @@ def test_data_is_read_from_front_to_back(tmp_path):
     toro.save(tree, tmp_path / "w.safetensors")
     assert same(toro.load(Tape((tmp_path / "w.safetensors").read_bytes())), tree)
     assert positions[-6:] == sorted(positions[-6:])
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|deprecated|invariant).*")
+def test_the_old_format_gives_each_tensor_its_own_storage(tmp_path):
+    names = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128".split()
+    tree = {f"{name}.{i}": (torch.rand(6) * 99).to(getattr(torch, name)) for name in names for i in range(30)}
+    tree |= {"none": torch.ones(0), "slice": tree["int64.0"][2:], "sparse": torch.eye(3).to_sparse()}
+    tree |= {"long": "x" * 3_000_000, "last": torch.nn.Parameter(torch.rand(2, 3).t())}
+    torch.save(tree, tmp_path / "w.pth", _use_new_zipfile_serialization=False)
+    loaded = toro.load(tmp_path / "w.pth")
+    assert same(loaded, tree)
+    assert loaded["slice"].raw.data_ptr() == loaded["int64.0"].raw.data_ptr() + 16

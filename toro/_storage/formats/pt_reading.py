@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import io
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -21,7 +20,7 @@ from toro._errors import FormatError
 from toro._storage.archive import LONE_NAME, Archive, Span, Stored
 from toro._storage.blob import Blob, Cursor
 from toro._storage.failures import damaged, format_error
-from toro._storage.formats import pt_truncation, unpickling
+from toro._storage.formats import pt_legacy, unpickling
 from toro._storage.formats.pt_writing import tensors_within
 from toro._storage.formats.zip_reading import Zip
 from toro._storage.memory import tie_of
@@ -86,14 +85,10 @@ def read_zip(archive: Zip, folder: str, verify: bool) -> Archive:
 
 
 def read_legacy(blob: Blob) -> Archive:
-    """The format of torch before 1.6: a row of pickles and then the storages, with no checksums."""
-    opening = blob.read(0, 1 << 20)
-    unpickling.require_known_protocol(opening, blob.name)
-    try:
-        with _explained(blob, opening):
-            loaded = unpickling.restricted_load(io.BufferedReader(Cursor(blob)), "cpu")
-    except FormatError as error:
-        raise pt_truncation.of_legacy(blob) or error from None
+    unpickling.require_known_protocol(blob.read(0, 2), blob.name)
+    main, offsets = pt_legacy.locate(blob)
+    with _explained(blob, main.data):
+        loaded = pt_legacy.load(blob, main, offsets)
     tree, lone = _in_memory(loaded, blob.name)
     return Archive(blob.name, "pt (legacy)", tree, [blob], checksums=False, lone=lone)
 

@@ -2,6 +2,7 @@
 
 `torch.save` writes the whole storage behind a view, so each view would have to be copied before it starts.
 Here the pickle describes compact tensors, and their values are streamed after it.
+docs/persistence.md has the measurements.
 """
 
 from __future__ import annotations

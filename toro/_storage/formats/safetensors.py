@@ -1,7 +1,8 @@
 """The safetensors format, with checksums and the layout in its metadata.
 
-The safetensors library wants every tensor contiguous before it starts, maps what it reads and picks the
-file's mode itself, so toro writes and reads the format's three parts directly: a length, a header, data.
+The safetensors library needs a contiguous copy of every view before it writes, and reads neither file
+objects nor in threads, so toro writes and reads the format's three parts directly: a length, a header, data.
+docs/persistence.md has the measurements.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Finding the members of a zip archive, and refusing one whose two accounts of them disagree."""
+"""Finding the members of a zip archive, and refusing one whose two accounts of them disagree.
+
+zipfile parses the directory and inflates. Plain members are read by offset, straight into their tensors.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Writing an uncompressed zip archive in one pass, for `.pt` and `.npz`.
 
-zipfile would spend longer on its CRCs than the disk does on the data.
+zipfile has no way to use a faster CRC than zlib's. docs/persistence.md has what that costs.
 """
 
 from __future__ import annotations
