@@ -8,6 +8,7 @@ import re
 import struct
 import tracemalloc
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -284,3 +285,30 @@ def test_a_mutated_compressed_npz_loads_intact_or_raises():
         except FormatError:
             refused += 1
     assert refused > 250
+
+
+@pytest.mark.parametrize("suffix", MAPPING_FORMATS)
+def test_a_tensor_that_changes_during_a_save_does_not_break_its_checksum(tmp_path, monkeypatch, suffix):
+    live = torch.zeros(100_000)
+
+    def crc32_while_training(data, seed):
+        crc = zlib.crc32(data, seed)
+        live.add_(1)
+        return crc
+
+    monkeypatch.setattr("toro._storage.formats.writer.crc32", crc32_while_training)
+    toro.save({"w": live}, tmp_path / f"w{suffix}")
+    assert 0 <= toro.load(tmp_path / f"w{suffix}")["w"].raw.max() < live.min()
+
+
+def test_a_mutated_file_in_the_old_format_loads_or_raises():
+    file, rng, refusals = io.BytesIO(), random.Random(0), 0
+    torch.save(weights(0, size=4), file, _use_new_zipfile_serialization=False)
+    for _ in range(300):
+        data = bytearray(file.getvalue())
+        data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+        try:
+            toro.load(io.BytesIO(data))
+        except FormatError:
+            refusals += 1
+    assert refusals > 100  # it has no checksums, so only damage to its structure shows

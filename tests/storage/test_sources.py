@@ -4,6 +4,8 @@ import gzip
 import io
 import os
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -183,14 +185,17 @@ def test_a_folder_gives_its_weights_and_never_guesses(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(FormatError, match="no file of weights"):
         toro.load(tmp_path)
-    for value, name in enumerate(["a.pt", "pytorch_model.bin", "b.safetensors"]):
+    for value, name in enumerate(["a.pt", "b.safetensors"]):
         toro.save(weights(value), tmp_path / name)
         assert same(toro.load(tmp_path), weights(value))
     toro.save(TREE, tmp_path / "c.safetensors")
     with pytest.raises(FormatError, match=r"several.*'b\.safetensors', 'c\.safetensors'"):
         toro.load(tmp_path)
-    toro.save(weights(9), tmp_path / "model.safetensors")
-    assert same(toro.load(tmp_path), weights(9))
+    (tmp_path / "c.safetensors").unlink()
+    # As in transformers, the usual names come before an adapter or anything else that lies beside them.
+    for value, name in enumerate(["pytorch_model.bin", "model.safetensors"], 8):
+        toro.save(weights(value), tmp_path / name)
+        assert same(toro.load(tmp_path), weights(value))
 
 
 @pytest.mark.parametrize(("suffix", "shard"), [*((s, None) for s in MAPPING_FORMATS), (".safetensors", 400)])
@@ -259,3 +264,47 @@ def test_mapped_tensors_can_be_saved_over_their_own_file(tmp_path, suffix):
     toro.save(mapped.raw[5000:], path)
     assert same(mapped, tensor)
     assert same(Tensor.load(path), tensor[5000:])
+
+
+def test_an_exit_handler_can_save_and_load(tmp_path):
+    program = """
+import atexit, torch, toro
+
+@atexit.register
+def last_words():
+    toro.save_checkpoint("c.pt", {"w": torch.ones(1_000_000)})
+    print(toro.load("c.pt")["model"]["w"].sum().item())
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program.replace("c.pt", (tmp_path / "c.pt").as_posix())],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert done.stdout == "1000000.0\n", done.stderr
+
+
+def test_data_is_read_from_front_to_back(tmp_path):
+    class Tape(io.BytesIO):
+        def read(self, size=-1):
+            positions.append(self.tell())
+            return super().read(size)
+
+    positions = []
+    # safetensors lays out wide types first, whatever the order of the keys.
+    tree = {f"w{i}": torch.ones(1000, dtype=[torch.int8, torch.int64][i % 2]) for i in range(6)}
+    toro.save(tree, tmp_path / "w.safetensors")
+    assert same(toro.load(Tape((tmp_path / "w.safetensors").read_bytes())), tree)
+    assert positions[-6:] == sorted(positions[-6:])
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|deprecated|invariant).*")
+def test_the_old_format_gives_each_tensor_its_own_storage(tmp_path):
+    names = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128".split()
+    tree = {f"{name}.{i}": (torch.rand(6) * 99).to(getattr(torch, name)) for name in names for i in range(30)}
+    tree |= {"none": torch.ones(0), "slice": tree["int64.0"][2:], "sparse": torch.eye(3).to_sparse()}
+    tree |= {"long": "x" * 3_000_000, "last": torch.nn.Parameter(torch.rand(2, 3).t())}
+    torch.save(tree, tmp_path / "w.pth", _use_new_zipfile_serialization=False)
+    loaded = toro.load(tmp_path / "w.pth")
+    assert same(loaded, tree)
+    assert loaded["slice"].raw.data_ptr() == loaded["int64.0"].raw.data_ptr() + 16

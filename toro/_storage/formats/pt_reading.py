@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import io
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -20,12 +20,12 @@ from toro._errors import FormatError
 from toro._storage.archive import LONE_NAME, Archive, Span, Stored
 from toro._storage.blob import Blob, Cursor
 from toro._storage.failures import damaged, format_error
-from toro._storage.formats import pt_truncation, unpickling
+from toro._storage.formats import pt_legacy, unpickling
 from toro._storage.formats.pt_writing import tensors_within
 from toro._storage.formats.zip_reading import Zip
 from toro._storage.memory import tie_of
 from toro._storage.reading import check_spans
-from toro._storage.tree import SCALARS, branches, leaves, map_leaves
+from toro._storage.tree import SCALARS, branches, leaves, like, map_leaves
 
 # Names that a pickle can use without looking at any tensor's values.
 _IGNORES_DATA = re.compile(
@@ -85,14 +85,10 @@ def read_zip(archive: Zip, folder: str, verify: bool) -> Archive:
 
 
 def read_legacy(blob: Blob) -> Archive:
-    """The format of torch before 1.6: a row of pickles and then the storages, with no checksums."""
-    opening = blob.read(0, 1 << 20)
-    unpickling.require_known_protocol(opening, blob.name)
-    try:
-        with _explained(blob, opening):
-            loaded = unpickling.restricted_load(io.BufferedReader(Cursor(blob)), "cpu")
-    except FormatError as error:
-        raise pt_truncation.of_legacy(blob) or error from None
+    unpickling.require_known_protocol(blob.read(0, 2), blob.name)
+    main, offsets = pt_legacy.locate(blob)
+    with _explained(blob, main.data):
+        loaded = pt_legacy.load(blob, main, offsets)
     tree, lone = _in_memory(loaded, blob.name)
     return Archive(blob.name, "pt (legacy)", tree, [blob], checksums=False, lone=lone)
 
@@ -158,6 +154,8 @@ def _name_spans(node: Any, name: str = "") -> None:
         if isinstance(node.data, Span):
             node.data.name = name[1:]
     elif (items := branches(node)) is not None:
+        if isinstance(node, OrderedDict) and tensors_within(vars(node)):
+            raise _NeedsData
         for key, item in reversed(list(items)):  # the first of tied names is set last
             if type(key) not in SCALARS and tensors_within(key):
                 raise _NeedsData
@@ -218,7 +216,7 @@ def _require_valid_indices(sparse: torch.Tensor, file: str) -> None:
 
 def _as_dict(loaded: Any) -> dict[Any, Any]:
     if isinstance(loaded, dict):
-        return dict(loaded)
+        return like(loaded, dict(loaded))
     if isinstance(loaded, (list, tuple)):
         return {str(i): item for i, item in enumerate(loaded)}
     return {LONE_NAME if isinstance(loaded, torch.Tensor) else "value": loaded}

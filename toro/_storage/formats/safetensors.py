@@ -1,7 +1,8 @@
 """The safetensors format, with checksums and the layout in its metadata.
 
-The safetensors library wants every tensor contiguous before it starts, maps what it reads and picks the
-file's mode itself, so toro writes and reads the format's three parts directly: a length, a header, data.
+The safetensors library needs a contiguous copy of every view before it writes, and reads neither file
+objects nor in threads, so toro writes and reads the format's three parts directly: a length, a header, data.
+docs/persistence.md has the measurements.
 """
 
 from __future__ import annotations
@@ -128,7 +129,7 @@ def read(blob: Blob, verify: bool) -> Archive:
     if notes and verify and not intact:
         raise format_error(
             f"{blob.name} is damaged: its header does not match its checksum. If another program edited it"
-            " on purpose, load it with verify=False."
+            " on purpose, toro.load(..., verify=False) opens it."
         )
     stored = {name: _stored(blob, name, entry, 8 + len(raw)) for name, entry in header.items()}
     spans = [item.data for item in stored.values() if isinstance(item.data, Span)]
