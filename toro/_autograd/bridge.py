@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from toro._explain import describe, explain
 from toro._explain.failure import is_foreign
 from toro._tensor.base import unwrap, wrap
 from toro._torch_private import pytree
+from toro._trees import replace
 
 Function = Callable[..., Any]
 Mode = Literal["reverse", "forward"]
@@ -81,8 +83,38 @@ def is_differentiable(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def failure(error: Exception, operation: str, args: tuple[Any, ...], varied: Iterable[Any] = ()) -> Exception:
-    """The error to raise in place of torch.func's, for a transform along the arguments numbered `varied`."""
+def is_tracked(tensor: torch.Tensor) -> bool:
+    """Whether autograd or any transform in reverse mode would record an operation on `tensor`."""
+    if not torch.is_grad_enabled():
+        return False
+    # Each transform wraps a tensor once more, and each wrapper knows only of its own tracking.
+    while not tensor.requires_grad:
+        if torch.compiler.is_dynamo_compiling():
+            return False
+        inner = torch.func.debug_unwrap(tensor, recurse=False)
+        if inner is tensor:
+            return False
+        tensor = inner
+    return True
+
+
+def run(operation: str, f: Function, args: tuple[Any, ...], varied: Iterable[Any] = ()) -> Any:
+    """`f(*args)`, where `f` calls torch.func to differentiate along the arguments numbered `varied`."""
+    try:
+        if not varied or torch.compiler.is_dynamo_compiling() or not torch.is_inference_mode_enabled():
+            return f(*args)
+        # In inference mode, older releases of torch.func answer with zeros.
+        with torch.inference_mode(False), torch.no_grad():
+            return f(*replace(args, torch.Tensor, _ordinary))
+    except Exception as error:
+        raise _failure(error, operation, args, varied)  # noqa: B904
+
+
+def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if torch.func.debug_unwrap(tensor).is_inference() else tensor
+
+
+def _failure(error: Exception, operation: str, args: tuple[Any, ...], varied: Iterable[Any]) -> Exception:
     if is_foreign(error):
         return error
     for i in varied:
@@ -90,7 +122,14 @@ def failure(error: Exception, operation: str, args: tuple[Any, ...], varied: Ite
             for keys, leaf in pytree.tree_flatten_with_path(args[i])[0]:
                 if not is_differentiable(leaf):
                     return _not_differentiable(error, f"{operation}: argument {i}{pytree.keystr(keys)}", leaf)
-    return explain(error, operation, pytree.tree_leaves(args))
+    if kind := re.match(r"Expected tensors, got unsupported type <class '(.*)'>", str(error)):
+        explained = blend(GradError, RuntimeError)(
+            f"{operation}: the function's result, aux included, may hold only tensors, in tuples, lists"
+            f" and dicts. It holds a value of type {kind[1]}."
+        )
+        explained.__cause__ = error
+        return explained
+    return explain(error, operation, pytree.tree_leaves(args), name=operation)
 
 
 def _not_differentiable(error: Exception, subject: str, leaf: Any) -> Exception:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from toro import _torch_private
-from toro._autograd.bridge import Function, named_after, require_function
+from toro._autograd.bridge import Function, is_differentiable, is_tracked, named_after, require_function
 from toro._autograd.rules import Rule, Tensors, attach
-from toro._autograd.trees import leaves, map_paths, sketch
+from toro._autograd.trees import emptied, filled, map_paths, sketch, tensors_of
 from toro._errors import GradError, blend
 from toro._explain import describe
 from toro._tensor.base import unwrap, wrap
@@ -26,8 +26,8 @@ def custom_grad(forward: Function, backward: Function) -> Function:
     `GradError`. So does forward mode.
 
     >>> softplus = custom_grad(lambda x: x.exp().log1p(), lambda grad, output, x: grad * x.sigmoid())
-    >>> toro.grad(softplus)(Tensor(100.0))
-    Tensor(1.)
+    >>> toro.grad(softplus)(Tensor(100.0)).item()
+    1.0
     """
     require_function(forward, "custom_grad")
     require_function(backward, "custom_grad")
@@ -35,37 +35,33 @@ def custom_grad(forward: Function, backward: Function) -> Function:
     name = "custom_grad" if name == "<lambda>" else f"custom_grad({name})"
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        inputs = unwrap(args)
-        settings = wrap(kwargs)
-        output = _evaluate(name, lambda tree: unwrap(forward(*wrap(tree), **settings)), inputs)
-        rule = _UsersRule(name, backward, settings, output, inputs)
-        return wrap(_filled(output, attach(rule, _tensors(output), _tensors(inputs))))
+        inputs, settings = unwrap(args), unwrap(kwargs)
+        output = _evaluate(name, lambda tree: unwrap(forward(*wrap(tree), **wrap(settings))), inputs)
+        rule = _UsersRule(name, backward, output, inputs, settings)
+        return wrap(filled(output, attach(rule, tensors_of(output), tensors_of((inputs, settings)))))
 
     return named_after(forward, function)
 
 
 class _UsersRule(Rule):
-    saves = True
-
-    def __init__(self, name: str, backward: Function, settings: dict[str, Any], output: Any, inputs: Any):
+    def __init__(self, name: str, backward: Function, output: Any, inputs: Any, settings: dict[str, Any]):
         self.name = name
-        self.count = len(_tensors(output))
+        self.count = len(tensors_of(output))
         self.function = backward
-        self.settings = settings
-        # Only the containers: torch keeps the tensors, and frees them after the backward pass.
-        self.output = replace(output, torch.Tensor, lambda tensor: _Slot())
-        self.inputs = replace(inputs, torch.Tensor, lambda tensor: _Slot())
+        self.call = emptied((output, inputs, settings))
+
+    def needs(self, outputs: Tensors, inputs: Tensors) -> Tensors:
+        return (*outputs, *inputs)
 
     def backward(self, grads: Tensors, saved: Tensors) -> list[torch.Tensor | None]:
-        output = _filled(self.output, saved[: self.count])
-        inputs = _filled(self.inputs, saved[self.count :])
+        output, inputs, settings = filled(self.call, saved)
         # torch may hand one gradient's memory to several nodes, so `backward` gets a copy to write to.
-        grad = _filled(self.output, tuple([grad.clone() for grad in grads]))
-        returned = unwrap(self.function(wrap(grad), wrap(output), *wrap(inputs), **self.settings))
+        grad = filled(output, [grad.clone() for grad in grads])
+        returned = unwrap(self.function(wrap(grad), wrap(output), *wrap(inputs), **wrap(settings)))
         gradients: list[torch.Tensor | None] = []
         for i, gradient in enumerate(self._one_for_each(returned, inputs)):
             gradients += self._checked(f"input {i}", inputs[i], gradient)
-        return gradients
+        return gradients + [None] * len(tensors_of(settings))
 
     def _one_for_each(self, returned: Any, inputs: tuple[Any, ...]) -> Any:
         if returned is None:
@@ -85,7 +81,7 @@ class _UsersRule(Rule):
     def _checked(self, path: str, tree: Any, gradient: Any) -> list[torch.Tensor | None]:
         """The gradient of each tensor in one input. torch would sum a gradient that is too large."""
         if gradient is None:
-            return [None] * len(_tensors(tree))
+            return [None] * len(tensors_of(tree))
         found: list[torch.Tensor | None] = []
 
         def check(where: str, leaf: Any, given: Any) -> None:
@@ -105,10 +101,6 @@ class _UsersRule(Rule):
         return found
 
 
-class _Slot:
-    """Where a tensor stands in a tree."""
-
-
 def _evaluate(name: str, forward: Function, inputs: tuple[Any, ...]) -> Any:
     """The output of `forward` on untracked inputs, so that it is tracked only if something else is."""
     untracked = replace(inputs, torch.Tensor, lambda tensor: tensor.detach())
@@ -123,11 +115,17 @@ def _evaluate(name: str, forward: Function, inputs: tuple[Any, ...]) -> Any:
         raise _refusal(
             name, "forward changed an input in place, unseen by autograd. Change a .clone() of it."
         )
-    values = _tensors(output)
+    values = tensors_of(output)
     if not values:
         raise _refusal(name, f"forward must return a tensor, or a container of them, not {sketch(output)}.")
+    if not any(is_differentiable(value) for value in values):
+        raise _refusal(
+            name,
+            f"forward gives {describe(values[0])}, which has no gradient, so backward would never run."
+            " Convert it with .float().",
+        )
     for value in values:
-        if torch.is_grad_enabled() and _is_tracked(value):
+        if is_tracked(value):
             raise _refusal(
                 name,
                 f"forward computes {describe(value)} from a tracked tensor that is not one of its positional"
@@ -145,54 +143,31 @@ def _below_transforms(forward: Function, inputs: tuple[Any, ...]) -> Any:
 
         @staticmethod
         def forward(*tensors: torch.Tensor) -> Tensors:
-            outputs.append(forward(_filled(inputs, tensors)))
-            return tuple(_tensors(outputs[0]))
+            outputs.append(forward(filled(inputs, tensors)))
+            return tuple(tensors_of(outputs[0]))
 
         @staticmethod
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
             """The inputs are untracked, so there is nothing to keep."""
 
-    values = Plain.apply(*_tensors(inputs))
-    return _filled(outputs[0], values)
-
-
-def _is_tracked(tensor: torch.Tensor) -> bool:
-    # Each transform wraps a tensor once more, and each wrapper knows only of its own tracking.
-    while not tensor.requires_grad:
-        if torch.compiler.is_dynamo_compiling():
-            return False
-        inner = torch.func.debug_unwrap(tensor, recurse=False)
-        if inner is tensor:
-            return False
-        tensor = inner
-    return True
+    values = Plain.apply(*tensors_of(inputs))  # type: ignore[no-untyped-call]
+    return filled(outputs[0], values)
 
 
 def _versions(tree: Any) -> list[int]:
     if torch.compiler.is_dynamo_compiling():
         return []
-    return [_torch_private.version(torch.func.debug_unwrap(tensor)) for tensor in _tensors(tree)]
+    return [_torch_private.version(torch.func.debug_unwrap(tensor)) for tensor in tensors_of(tree)]
 
 
 def _is_enclosed(returned: Any, only_input: Any) -> bool:
     """Whether the sequence `returned` holds the gradient of the only input, instead of being it."""
-    if not isinstance(only_input, (tuple, list)):
-        return True
-    return len(returned) == 1 and len(only_input) != 1
+    return not isinstance(only_input, (tuple, list)) or _shells(returned) > _shells(only_input)
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def _filled(tree: Any, tensors: Tensors) -> Any:
-    """`tree` with `tensors`, in order, in place of its tensors or slots."""
-    remaining = iter(tensors)
-
-    def fill(path: str, leaf: Any) -> Any:
-        return next(remaining) if isinstance(leaf, (torch.Tensor, _Slot)) else leaf
-
-    return map_paths(fill, "custom_grad", "", tree)
+def _shells(value: Any) -> int:
+    """How many sequences of one item lie around the rest of `value`."""
+    return 1 + _shells(value[0]) if isinstance(value, (tuple, list)) and len(value) == 1 else 0
 
 
 def _plural(count: int, noun: str) -> str:

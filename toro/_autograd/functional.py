@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
+from toro import _torch_private
 from toro._autograd.bridge import Function
 from toro._autograd.trees import sketch
 from toro._errors import ToroError, blend
 from toro._tensor.base import unwrap, wrap, wrap_one
 from toro._tensor.modules import refuse_hidden_tensors
 from toro._tensor.tensor import Tensor
+
+_applying = ContextVar("applying", default=False)
+_RECOMPUTED = (
+    "apply: the module uses torch.utils.checkpoint or other saved-tensor hooks. A checkpoint would recompute"
+    " with the module's own parameters, and give wrong gradients. Checkpoint around apply instead."
+)
 
 
 def functional(module: torch.nn.Module) -> tuple[Function, dict[str, Tensor]]:
@@ -23,8 +32,8 @@ def functional(module: torch.nn.Module) -> tuple[Function, dict[str, Tensor]]:
     dict. As with `through`, the module sees plain torch tensors.
 
     >>> apply, params = functional(torch.nn.Linear(2, 1))
-    >>> toro.grad(lambda p: apply(p, Tensor([3.0, 4.0])).sum())(params)
-    {'weight': Tensor([[3., 4.]]), 'bias': Tensor([1.])}
+    >>> toro.grad(lambda p: apply(p, Tensor([3.0, 4.0])).sum())(params)["weight"].tolist()
+    [[3.0, 4.0]]
     """
     if not isinstance(module, torch.nn.Module):
         raise blend(ToroError, TypeError)(f"functional: expected an nn.Module, not {sketch(module)}.")
@@ -54,6 +63,24 @@ def functional(module: torch.nn.Module) -> tuple[Function, dict[str, Tensor]]:
                 f"apply: the parameters do not fit {type(module).__name__}: {', '.join(problems)}."
             )
         plain = {name: unwrap(value) for name, value in params.items()}
-        return wrap(torch.func.functional_call(module, plain, unwrap(args), unwrap(kwargs)))
+        return wrap(_call(module, plain, unwrap(args), unwrap(kwargs)))
 
     return apply, trainable
+
+
+def is_applying() -> bool:
+    """Whether, on this thread, a module is running on parameters that are not its own."""
+    return not torch.compiler.is_dynamo_compiling() and _applying.get()
+
+
+def _call(
+    module: torch.nn.Module, params: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if torch.compiler.is_dynamo_compiling() or _torch_private.in_transform() or not torch.is_grad_enabled():
+        return torch.func.functional_call(module, params, args, kwargs)
+    with ExitStack() as stack:
+        stack.callback(_applying.reset, _applying.set(True))
+        # This refuses where hooks are in force already, as in a checkpoint around `apply`.
+        with suppress(RuntimeError):
+            stack.enter_context(torch.autograd.graph.disable_saved_tensors_hooks(_RECOMPUTED))
+        return torch.func.functional_call(module, params, args, kwargs)

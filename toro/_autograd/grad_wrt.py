@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
-from toro._autograd.nodes import inputs_of, node_of, reachable
+from toro import _torch_private
+from toro._autograd.nodes import inputs_of, leading_to, node_of, reachable
 from toro._autograd.trees import leaves, map_paths, sketch
 from toro._errors import GradError, blend
 from toro._explain import describe, explain
@@ -39,20 +41,24 @@ def grad_wrt(loss: torch.Tensor, x: Any, create_graph: bool, allow_unused: bool,
 
     tensors = [leaf for _, leaf in inputs]
     found: tuple[torch.Tensor | None, ...] = (None,) * len(tensors)
+    functions = _functions_between(loss, tensors) if create_graph else []
     if loss.requires_grad:
         try:
             found = torch.autograd.grad(
                 loss, tensors, None, retain_graph or create_graph, create_graph, allow_unused=True
             )
         except Exception as error:
-            raise explain(error, "grad_wrt", [loss])  # noqa: B904
+            raise explain(error, "grad_wrt", [loss], name="grad_wrt")  # noqa: B904
     if not allow_unused:
         _refuse_unused(loss, [pair for pair, gradient in zip(inputs, found, strict=True) if gradient is None])
 
     gradients = []
     for tensor, gradient in zip(tensors, found, strict=True):
         gradient = torch.zeros_like(tensor) if gradient is None else gradient
-        gradients.append(wrap_one(_differentiable(gradient, tensor, loss) if create_graph else gradient))
+        # Behind someone's Function, what looks constant may have been computed out of autograd's sight.
+        if create_graph and not functions:
+            gradient = _differentiable(gradient, tensor, loss)
+        gradients.append(wrap_one(gradient))
     remaining = iter(gradients)
     return map_paths(lambda path, leaf: next(remaining), "grad_wrt", "x", tree)
 
@@ -62,6 +68,25 @@ def _opened(path: str, leaf: Any) -> Any:
         return leaf
     refuse_hidden_tensors(leaf, "grad_wrt")
     return {name: parameter for name, parameter in leaf.named_parameters() if parameter.requires_grad}
+
+
+def _functions_between(loss: torch.Tensor, tensors: list[torch.Tensor]) -> list[Node]:
+    """The nodes of other people's `autograd.Function`s on the way from `loss` to `tensors`.
+
+    One that has no second derivative is refused: torch would leave its term out, and say nothing.
+    """
+    graph = reachable(node_of(loss)) if loss.requires_grad else {}
+    functions: list[Node] = [node for node in graph if isinstance(node, FunctionCtx) and not _is_toros(node)]
+    if functions:
+        on_the_way = leading_to(graph, [node_of(tensor) for tensor in tensors])
+        functions = [node for node in functions if node in on_the_way]
+    for node in functions:
+        if _torch_private.is_once_differentiable(node):
+            raise _refusal(
+                f"create_graph=True needs second derivatives, and {node.name()} has none: it is compiled or"
+                " once_differentiable. Compute the loss without it, or compile a transform such as toro.hessian."
+            )
+    return functions
 
 
 def _refuse_unused(loss: torch.Tensor, without_gradient: list[tuple[str, torch.Tensor]]) -> None:
@@ -78,9 +103,13 @@ def _refuse_unused(loss: torch.Tensor, without_gradient: list[tuple[str, torch.T
     else:
         cure = (
             "It is not tracked at all: it was computed under no_grad, from detached tensors, or from a"
-            " gradient taken without create_graph=True."
+            " gradient taken without create_graph=True or by an autograd.Function that does not track it."
         )
     raise _refusal(f"the loss does not depend on {', nor on '.join(unused)}. {cure}")
+
+
+def _is_toros(node: Node) -> bool:
+    return hasattr(node, "toro_rule") and not _torch_private.is_once_differentiable(node)
 
 
 def _inputs_and_origin(node: Node) -> list[Node]:

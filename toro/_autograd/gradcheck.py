@@ -92,8 +92,9 @@ class _Subject:
             raise blend(GradError, ValueError)(
                 "gradcheck: no input holds a floating-point or complex element, so there is nothing to check."
             )
-        self.points = [_flat(widen(tensor.detach())).clone().requires_grad_() for _, tensor in self.inputs]
-        self.outputs = self._outputs(self.points)
+        self.points = [_flat(widen(tensor.detach())) for _, tensor in self.inputs]
+        self.variables = self._tracked(self.points)
+        self.outputs = self._outputs(self.variables)
         self.value = _joined(self.outputs)
 
     def by_backward(self) -> list[torch.Tensor]:
@@ -110,14 +111,16 @@ class _Subject:
         found: tuple[torch.Tensor | None, ...] = (None,) * len(self.points)
         if self.value.requires_grad:
             # Given tensors, torch would hand this call to the mode, and so run backward outside it.
-            output, inputs = get_gradient_edge(self.value), [get_gradient_edge(x) for x in self.points]
+            output, inputs = get_gradient_edge(self.value), [get_gradient_edge(x) for x in self.variables]
             with DoublePrecision():
                 found = torch.autograd.grad([output], inputs, [weights], retain_graph=True, allow_unused=True)
         pairs = zip(self.points, found, strict=True)
-        return [(torch.zeros_like(x) if grad is None else grad).to(weights.device) for x, grad in pairs]
+        return [
+            (torch.zeros_like(x) if grad is None else _flat(grad)).to(weights.device) for x, grad in pairs
+        ]
 
     def by_differences(self, which: int, eps: float) -> torch.Tensor:
-        point = self.points[which].detach()
+        point = self.points[which]
         estimated = self.value.new_empty(len(self.value), len(point))
         for column, x in enumerate(point.tolist()):
             # Far from zero, `eps` is less than the gap between neighbouring floats.
@@ -127,10 +130,10 @@ class _Subject:
         return estimated
 
     def _value_at(self, which: int, column: int, x: float) -> torch.Tensor:
-        points = [point.detach().clone() for point in self.points]
+        points = [point.clone() for point in self.points]
         points[which][column] = x
         # Tracked, for the sake of an `f` that differentiates.
-        value = _joined(self._outputs([point.requires_grad_() for point in points])).detach()
+        value = _joined(self._outputs(self._tracked(points))).detach()
         if value.shape != self.value.shape:
             name, tensor = self.inputs[which]
             raise blend(GradError, RuntimeError)(
@@ -139,16 +142,20 @@ class _Subject:
             )
         return value
 
-    def _outputs(self, points: list[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
-        remaining = iter(points)
+    def _tracked(self, points: list[torch.Tensor]) -> list[torch.Tensor]:
+        pairs = zip(points, self.inputs, strict=True)
+        return [_shaped(point, like).clone().requires_grad_() for point, (_, like) in pairs]
+
+    def _outputs(self, variables: list[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+        remaining = iter(variables)
 
         def copied(path: str, leaf: Any) -> Any:
             if is_differentiable(leaf):
-                return _shaped(next(remaining), leaf).clone()
+                return next(remaining).clone()
             return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
         args = wrap(map_paths(copied, "gradcheck", "input", self.args))
-        gpus = sorted({point.device.index for point in points if point.is_cuda})
+        gpus = sorted({x.device.index for x in variables if x.is_cuda})
         # Each call starts from the same random state, so dropout drops the same elements.
         with torch.random.fork_rng(gpus), DoublePrecision():
             result = unwrap(self.f(*args))

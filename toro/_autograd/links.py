@@ -9,10 +9,11 @@ import torch
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 from toro import _torch_private
-from toro._autograd.bridge import Function, is_differentiable, on_plain, require_function
+from toro._autograd.bridge import Function, is_differentiable, is_tracked, on_plain, require_function
+from toro._autograd.functional import is_applying
 from toro._autograd.rules import Rule, Tensors, attach
-from toro._autograd.trees import sketch
-from toro._errors import DTypeError, ShapeError, ToroError, blend
+from toro._autograd.trees import emptied, filled, sketch, tensors_of
+from toro._errors import DTypeError, GradError, ShapeError, ToroError, blend
 from toro._explain import describe
 from toro._tensor.base import unwrap, wrap_one
 
@@ -28,6 +29,11 @@ def straight_through(x: torch.Tensor, f: Function) -> torch.Tensor:
         )
     if not is_differentiable(hard):
         hard = hard.to(x.dtype)
+    elif x.is_complex() and not hard.is_complex():
+        raise blend(DTypeError, RuntimeError)(
+            f"straight_through: the function gave {describe(hard)} for {describe(x)}, whose imaginary part"
+            " would get no gradient."
+        )
     # `hard` is a term too, for the sake of any tracked tensor that `f` closes over.
     return _with_value(x.to(hard.device, hard.dtype) + hard, hard)
 
@@ -49,7 +55,7 @@ def clip_grad(x: torch.Tensor, low: Any, high: Any) -> torch.Tensor:
         raise blend(ToroError, ValueError)(
             f"clip_grad: low must be at most high, but they are {low} and {high}."
         )
-    return attach(_Clip(low, high), [x.detach()], [x])[0]
+    return attach(_Clip(emptied((low, high))), [x.detach()], [x, *tensors_of((low, high))])[0]
 
 
 def tap_grad(x: torch.Tensor, f: Function) -> torch.Tensor:
@@ -60,23 +66,34 @@ def tap_grad(x: torch.Tensor, f: Function) -> torch.Tensor:
 
 def checkpoint(f: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     require_function(f, "checkpoint")
-    plain = on_plain(f, kwargs)
-    # torch.func has no saved-tensor hooks, on which checkpointing rests.
-    if _torch_private.in_transform():
-        return plain(*args)
-    return torch_checkpoint(plain, *args, use_reentrant=False)
+    # torch.func has no saved-tensor hooks, on which checkpointing rests. And by the time of the backward
+    # pass, a module under `apply` has its own parameters back.
+    if _torch_private.in_transform() or is_applying():
+        return on_plain(f, kwargs)(*args)
+    call = emptied((args, kwargs))
+
+    def again(*tensors: torch.Tensor) -> Any:
+        positional, named = filled(call, tensors)
+        return on_plain(f, named)(*positional)
+
+    # torch notices a later change in place only in the tensors that it is handed one by one.
+    return torch_checkpoint(again, *tensors_of((args, kwargs)), use_reentrant=False)
 
 
 class _Clip(Rule):
     name = "clip_grad"
 
-    def __init__(self, low: Any, high: Any):
-        self.low, self.high = low, high
+    def __init__(self, bounds: Any):
+        self.bounds = bounds
+
+    def needs(self, outputs: Tensors, inputs: Tensors) -> Tensors:
+        return inputs[1:]
 
     def backward(self, grads: Tensors, saved: Tensors) -> list[torch.Tensor | None]:
+        low, high = filled(self.bounds, saved)
         # Two calls, since one takes either numbers or tensors.
-        grad = grads[0] if self.low is None else grads[0].clamp(min=self.low)
-        return [grad if self.high is None else grad.clamp(max=self.high)]
+        grad = grads[0] if low is None else grads[0].clamp(min=low)
+        return [grad if high is None else grad.clamp(max=high), *[None] * len(saved)]
 
 
 class _Tap(Rule):
@@ -118,6 +135,11 @@ def _setting(value: Any, x: torch.Tensor, operation: str, name: str) -> Any:
         if value.dim() > x.dim() or any(size != 1 and size != wanted for size, wanted in sizes):
             raise blend(ShapeError, RuntimeError)(
                 f"{operation}: {name}, {describe(value)}, does not broadcast to {describe(x)}."
+            )
+        if is_tracked(value):
+            raise blend(GradError, RuntimeError)(
+                f"{operation}: {name}, {describe(value)}, is tracked, but is a setting that gets no gradient."
+                " Pass its .detach()."
             )
         return value.detach()
     if isinstance(value, Real):

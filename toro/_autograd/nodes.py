@@ -28,3 +28,19 @@ def reachable(root: Node, follow: Callable[[Node], list[Node]] = inputs_of) -> d
             graph[node] = follow(node)
             waiting += reversed(graph[node])
     return graph
+
+
+def leading_to(graph: dict[Node, list[Node]], ends: list[Node]) -> set[Node]:
+    """The nodes of `graph` from which gradients go on to any of `ends`."""
+    users: dict[Node, list[Node]] = {node: [] for node in graph}
+    for node, inputs in graph.items():
+        for after in inputs:
+            users[after].append(node)
+    found: set[Node] = set()
+    waiting = [user for end in ends for user in users.get(end, ())]
+    while waiting:
+        node = waiting.pop()
+        if node not in found:
+            found.add(node)
+            waiting += users[node]
+    return found

@@ -23,7 +23,7 @@ _WIDER_CASTS: dict[Any, Any] = {
     torch.Tensor.half: torch.Tensor.double,
     torch.Tensor.bfloat16: torch.Tensor.double,
     torch.Tensor.float: torch.Tensor.double,
-    torch.Tensor.cfloat: torch.Tensor.cdouble,
+    torch.Tensor.cfloat: torch.Tensor.cdouble,  # type: ignore[attr-defined]
 }
 
 
@@ -35,7 +35,8 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 class DoublePrecision(TorchFunctionMode):
     """While this is entered, on this thread, an operation that meets a wide tensor is wide throughout.
 
-    New tensors are wide too, so that a wide value written into one is not rounded.
+    New tensors are wide too, so that a wide value written into one is not rounded. Narrow ones claim to
+    be wide, for code that compares an input's dtype with a weight's.
     """
 
     def __torch_function__(
@@ -55,9 +56,22 @@ class DoublePrecision(TorchFunctionMode):
             kwargs = {name: value if name == "out" else _widened(value) for name, value in kwargs.items()}
             func = _WIDER_CASTS.get(func, func)
         result = func(*args, **kwargs)
-        if not tensors and isinstance(result, torch.Tensor) and result.dtype in _WIDER:
-            return widen(result.detach()).requires_grad_(result.requires_grad)
+        if getattr(func, "__name__", "") == "__get__":
+            return _WIDER.get(result, result) if isinstance(result, torch.dtype) else result
+        if isinstance(result, torch.Tensor) and result.dtype in _WIDER and _is_new(result, tensors):
+            is_tracked_leaf = result.requires_grad and result.is_leaf
+            return widen(result.detach()).requires_grad_() if is_tracked_leaf else widen(result)
         return result
+
+
+def _is_new(result: torch.Tensor, arguments: list[torch.Tensor]) -> bool:
+    """Whether `result` is neither an argument nor a view of one, through which a write must go."""
+    return not any(_memory(result) is _memory(argument) for argument in arguments)
+
+
+def _memory(tensor: torch.Tensor) -> object:
+    plain = torch.func.debug_unwrap(tensor)
+    return plain.untyped_storage() if plain.layout == torch.strided else plain
 
 
 def _widened(argument: Any) -> Any:

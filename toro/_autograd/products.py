@@ -9,10 +9,10 @@ import torch
 from toro._autograd.bridge import (
     Function,
     Mode,
-    failure,
     on_plain,
     require_function,
     require_mode,
+    run,
     scalar_valued,
 )
 from toro._autograd.trees import map_paths, sketch
@@ -25,16 +25,17 @@ def jvp(f: Function, primals: Any, tangents: Any, *, has_aux: bool = False) -> t
 
     `primals` is the tuple of `f`'s arguments, or its one argument. `tangents` has the same structure.
 
-    >>> jvp(Tensor.sqr, Tensor([1.0, 2.0]), Tensor([1.0, 10.0]))
-    (Tensor([1., 4.]), Tensor([ 2., 40.]))
+    >>> value, derivative = jvp(Tensor.sqr, Tensor([1.0, 2.0]), Tensor([1.0, 10.0]))
+    >>> derivative.tolist()
+    [2.0, 40.0]
     """
     require_function(f, "jvp")
     args, directions = _arguments("jvp", primals, tangents)
-    try:
-        result = torch.func.jvp(on_plain(f, {}), args, directions, has_aux=has_aux)
-    except Exception as error:
-        raise failure(error, "jvp", args, range(len(args)))  # noqa: B904
-    return wrap(result)  # type: ignore[no-any-return]
+
+    def push(*points: Any) -> Any:
+        return torch.func.jvp(on_plain(f, {}), points[:-1], points[-1], has_aux=has_aux)
+
+    return wrap(run("jvp", push, (*args, directions), _all_of(args)))  # type: ignore[no-any-return]
 
 
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -43,22 +44,19 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     The pullback takes a gradient for the output, and returns a tuple with one for each primal.
 
     >>> value, pullback = vjp(Tensor.sqr, Tensor([1.0, 2.0]))
-    >>> pullback(Tensor([1.0, 10.0]))
-    (Tensor([ 2., 40.]),)
+    >>> [gradient.tolist() for gradient in pullback(Tensor([1.0, 10.0]))]
+    [[2.0, 40.0]]
     """
     require_function(f, "vjp")
-    args = unwrap(primals)
-    try:
-        output, pull, *aux = torch.func.vjp(on_plain(f, {}), *args, has_aux=has_aux)
-    except Exception as error:
-        raise failure(error, "vjp", args, range(len(args)))  # noqa: B904
+
+    def record(*points: Any) -> Any:
+        return torch.func.vjp(on_plain(f, {}), *points, has_aux=has_aux)
+
+    output, pull, *aux = run("vjp", record, unwrap(primals), _all_of(primals))
 
     def pullback(cotangents: Any) -> Any:
         plain = _shaped_like(output, unwrap(cotangents), "vjp", "cotangents")
-        try:
-            return wrap(pull(plain))
-        except Exception as error:
-            raise failure(error, "vjp", (plain,))  # noqa: B904
+        return wrap(run("vjp", pull, (plain,), (0,)))
 
     return (wrap(output), pullback, *wrap(aux))
 
@@ -68,21 +66,25 @@ def hvp(f: Function, primals: Any, tangents: Any, *, mode: Mode = "reverse") -> 
 
     The arguments are those of `jvp`, and `mode` is that of `hessian`.
 
-    >>> hvp(lambda x: x.pow(3).sum(), Tensor([1.0, 2.0]), Tensor([1.0, 10.0]))
-    Tensor([  6., 120.])
+    >>> hvp(lambda x: x.pow(3).sum(), Tensor([1.0, 2.0]), Tensor([1.0, 10.0])).tolist()
+    [6.0, 120.0]
     """
     require_function(f, "hvp")
     require_mode(mode, "hvp")
     args, directions = _arguments("hvp", primals, tangents)
-    gradient = torch.func.grad(scalar_valued(on_plain(f, {}), "hvp", False), tuple(range(len(args))))
-    try:
+    gradient = torch.func.grad(scalar_valued(on_plain(f, {}), "hvp", False), _all_of(args))
+
+    def multiply(*points: Any) -> Any:
         if mode == "forward":
-            product = torch.func.jvp(gradient, args, directions)[1]
-        else:
-            product = torch.func.vjp(gradient, *args)[1](directions)
-    except Exception as error:
-        raise failure(error, "hvp", args, range(len(args)))  # noqa: B904
+            return torch.func.jvp(gradient, points[:-1], points[-1])[1]
+        return torch.func.vjp(gradient, *points[:-1])[1](points[-1])
+
+    product = run("hvp", multiply, (*args, directions), _all_of(args))
     return wrap(product if type(primals) is tuple else product[0])
+
+
+def _all_of(args: tuple[Any, ...]) -> tuple[int, ...]:
+    return tuple(range(len(args)))
 
 
 def _arguments(operation: str, primals: Any, tangents: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

@@ -18,13 +18,18 @@ class Rule:
 
     name: str
     count = 1
-    # Whether `backward` reads the outputs and inputs, which must then be kept until it runs.
-    saves = False
     # Whether `backward` has effects, which a compiled graph would not repeat.
     has_effects = False
 
+    def needs(self, outputs: Tensors, inputs: Tensors) -> Tensors:
+        """The tensors that `backward` reads.
+
+        A rule holds none itself: torch must see them to free them, to batch them, and to notice a change.
+        """
+        return ()
+
     def backward(self, grads: Tensors, saved: Tensors) -> list[torch.Tensor | None]:
-        """A gradient for each input. `saved` holds the outputs and then the inputs."""
+        """A gradient for each input. `saved` is what `needs` chose."""
         raise NotImplementedError
 
 
@@ -34,13 +39,16 @@ def attach(rule: Rule, values: list[torch.Tensor], inputs: list[torch.Tensor]) -
         return _attach_eagerly(rule, values, inputs)
     if rule.has_effects or _torch_private.in_transform() or any(_has_tangent(x) for x in inputs):
         # Inside a transform or in forward mode, torch.compile drops a Function's backward and gives zeros.
-        reason = f"{rule.name} cannot be compiled here, and runs eagerly unless fullgraph=True."
-        return torch.compiler.disable(_attach_eagerly, reason=reason)(rule, values, inputs)  # type: ignore[no-any-return]
-    return _Attach.apply(rule, *values, *inputs)  # type: ignore[no-any-return]
+        _torch_private.break_graph(f"{rule.name} must run eagerly here. Compile without fullgraph=True.")
+        return torch.compiler.disable(_attach_eagerly)(rule, values, inputs)  # type: ignore[no-any-return]
+    if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
+        # With nothing to track, torch.compile miscounts the arguments of `forward`.
+        return _Attach.forward(rule, *values)
+    return _Attach.apply(rule, *values, *inputs)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _attach_eagerly(rule: Rule, values: list[torch.Tensor], inputs: list[torch.Tensor]) -> Tensors:
-    return CustomGrad.apply(rule, *values, *inputs)  # type: ignore[no-any-return]
+    return CustomGrad.apply(rule, *values, *inputs)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:
@@ -58,17 +66,22 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
         rule = ctx.toro_rule = inputs[0]
-        if rule.saves:
-            ctx.save_for_backward(*output, *inputs[1 + rule.count :])
+        ctx.save_for_backward(*rule.needs(output, inputs[1 + rule.count :]))
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         rule = ctx.toro_rule
-        return (None, *[None] * rule.count, *rule.backward(grads, ctx.saved_tensors if rule.saves else ()))
+        return (None, *[None] * rule.count, *rule.backward(grads, ctx.saved_tensors))
 
 
 class CustomGrad(_Attach):
     """`_Attach` with an error for forward mode. torch.compile refuses any Function that has a `jvp`."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        _Attach.setup_context(ctx, inputs, output)
+        # Under vmap, torch fails before it reaches `jvp` unless both passes have saved the same.
+        ctx.save_for_forward(*inputs[0].needs(output, inputs[1 + inputs[0].count :]))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:

@@ -10,13 +10,14 @@ import torch
 from toro._autograd.bridge import (
     Function,
     Mode,
-    failure,
     named_after,
     on_plain,
     require_function,
     require_mode,
+    run,
     scalar_valued,
 )
+from toro._autograd.trees import sketch
 from toro._errors import ToroError, blend
 from toro._tensor.base import unwrap, wrap
 
@@ -30,10 +31,10 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     Several `argnums` give a tuple of gradients. With `has_aux`, `f` returns `(loss, aux)` and the
     result is `(gradient, aux)`.
 
-    >>> grad(lambda x: x.pow(3).sum())(Tensor([1.0, 2.0]))
-    Tensor([ 3., 12.])
+    >>> grad(lambda x: x.pow(3).sum())(Tensor([1.0, 2.0])).tolist()
+    [3.0, 12.0]
     """
-    numbers = _numbers(argnums)
+    numbers = _numbers(argnums, "grad")
 
     def transform(plain: Function) -> Function:
         return torch.func.grad(scalar_valued(plain, "grad", has_aux), numbers, has_aux)
@@ -43,7 +44,7 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """`grad`, giving `(loss, gradient)` from one pass, or `((loss, aux), gradient)` with `has_aux`."""
-    numbers = _numbers(argnums)
+    numbers = _numbers(argnums, "value_and_grad")
 
     def transform(plain: Function) -> Function:
         both = torch.func.grad_and_value(scalar_valued(plain, "value_and_grad", has_aux), numbers, has_aux)
@@ -68,7 +69,7 @@ def jacobian(
     >>> jacobian(lambda x: x * x.sum())(Tensor([1.0, 2.0])).tolist()
     [[4.0, 1.0], [2.0, 5.0]]
     """
-    numbers = _numbers(argnums)
+    numbers = _numbers(argnums, "jacobian")
     differentiate = _jacobian_in(mode, "jacobian", numbers, has_aux, chunk_size)
     return _lift("jacobian", f, differentiate, numbers)
 
@@ -89,7 +90,7 @@ def hessian(
     >>> hessian(lambda x: x.prod())(Tensor([3.0, 5.0])).tolist()
     [[0.0, 1.0], [1.0, 0.0]]
     """
-    numbers = _numbers(argnums)
+    numbers = _numbers(argnums, "hessian")
     inner = _jacobian_in("reverse", "hessian", numbers, has_aux, None)
     outer = _jacobian_in(mode, "hessian", numbers, has_aux, chunk_size)
     return _lift("hessian", f, lambda plain: outer(inner(plain)), numbers)
@@ -108,8 +109,8 @@ def vmap(
     `in_dims` names that axis, for all arguments or in a tuple with an entry for each; `None` shares
     an argument whole, as keyword arguments always are. `out_dims` places the axis in the results.
 
-    >>> vmap(Tensor.dot, in_dims=(0, None))(Tensor.eye(2), Tensor([3.0, 4.0]))
-    Tensor([3., 4.])
+    >>> vmap(Tensor.dot, in_dims=(0, None))(Tensor.eye(2), Tensor([3.0, 4.0])).tolist()
+    [3.0, 4.0]
     """
     _require_chunk_size(chunk_size, "vmap")
     dims = tuple(in_dims) if isinstance(in_dims, list) else in_dims
@@ -161,14 +162,10 @@ def per_sample_grad(
 def _lift(operation: str, f: Function, transform: Function, varied: int | tuple[int, ...]) -> Function:
     """Apply a transform of plain functions to `f`, a function of Tensors."""
     require_function(f, operation)
+    numbers = varied if isinstance(varied, tuple) else (varied,)
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        plain = unwrap(args)
-        try:
-            result = transform(on_plain(f, kwargs))(*plain)
-        except Exception as error:
-            raise failure(error, operation, plain, varied if isinstance(varied, tuple) else (varied,))  # noqa: B904
-        return wrap(result)
+        return wrap(run(operation, transform(on_plain(f, kwargs)), unwrap(args), numbers))
 
     return named_after(f, transformed)
 
@@ -186,8 +183,15 @@ def _jacobian_in(
     return lambda plain: torch.func.jacfwd(plain, argnums, has_aux, randomness="same")
 
 
-def _numbers(argnums: Argnums) -> int | tuple[int, ...]:
-    return tuple(argnums) if isinstance(argnums, (list, tuple, range)) else argnums  # type: ignore[return-value]
+def _numbers(argnums: Argnums, operation: str) -> int | tuple[int, ...]:
+    numbers = tuple(argnums) if isinstance(argnums, (list, tuple, range)) else (argnums,)
+    # A tensor here is an argument of `f`, and a bool is `has_aux`.
+    if not numbers or any(type(number) is not int for number in numbers):
+        raise blend(ToroError, TypeError)(
+            f"{operation}: argnums is the position of an argument, or several, not {sketch(argnums)}."
+            f" The arguments go to the function that this returns: toro.{operation}(f)(x)."
+        )
+    return argnums if isinstance(argnums, int) else tuple(argnums)
 
 
 def _require_chunk_size(chunk_size: int | None, operation: str) -> None:

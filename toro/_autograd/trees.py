@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, ValuesView
+from collections.abc import Callable, Iterable, Iterator, ValuesView
 from typing import Any
 
 import torch
@@ -17,18 +17,20 @@ from toro._trees import _rebuild, children
 def tree_map(f: Callable[..., Any], /, *trees: Any) -> Any:
     """Call `f` with the matching leaves of `trees`, and return the results in the shape of the first.
 
-    A tree nests sequences, dicts and dataclasses. Dicts are matched by key, and `None` in the first
-    tree stays `None`.
+    A tree nests sequences, dicts and dataclasses. Dicts are matched by key, and a place that holds
+    `None` in every tree stays `None`.
 
     >>> params, grads = {"w": Tensor([1.0, 2.0])}, {"w": Tensor([4.0, 4.0])}
-    >>> tree_map(lambda p, g: p - 0.5 * g, params, grads)
-    {'w': Tensor([-1.,  0.])}
+    >>> tree_map(lambda p, g: p - 0.5 * g, params, grads)["w"].tolist()
+    [-1.0, 0.0]
     """
     if not trees or not callable(f):
         raise blend(ToroError, TypeError)("tree_map: give a function and then at least one tree.")
 
     def visit(path: str, leaf: Any, *others: Any) -> Any:
-        return None if leaf is None else wrap(f(wrap(leaf), *wrap(others)))
+        if leaf is None and all(other is None for other in others):
+            return None
+        return wrap(f(wrap(leaf), *wrap(others)))
 
     return map_paths(visit, "tree_map", "tree", *trees)
 
@@ -66,6 +68,30 @@ def leaves(tree: Any, path: str = "") -> list[tuple[str, Any]]:
     if items is None:
         return [(path, tree)]
     return [pair for key, item in items.items() for pair in leaves(item, _step(path, key))]
+
+
+class _Slot:
+    """Where a tensor stood in a tree."""
+
+
+def tensors_of(tree: Any) -> list[torch.Tensor]:
+    """The torch tensors among the leaves of `tree`."""
+    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def emptied(tree: Any) -> Any:
+    """The containers and other leaves of `tree`, without its torch tensors, for `filled` to complete."""
+    return map_paths(lambda path, leaf: _Slot() if isinstance(leaf, torch.Tensor) else leaf, "", "", tree)
+
+
+def filled(tree: Any, tensors: Iterable[torch.Tensor]) -> Any:
+    """`tree` with `tensors`, in order, where it has or had torch tensors."""
+    remaining = iter(tensors)
+
+    def fill(path: str, leaf: Any) -> Any:
+        return next(remaining) if isinstance(leaf, (torch.Tensor, _Slot)) else leaf
+
+    return map_paths(fill, "", "", tree)
 
 
 def named_tensors(tree: Any, path: str, operation: str) -> list[tuple[str, torch.Tensor]]:

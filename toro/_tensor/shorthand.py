@@ -41,8 +41,8 @@ class Shorthand(Base):
         With `create_graph`, the result can be differentiated again, to any order.
 
         >>> x = Tensor(2.0).with_grad()
-        >>> x.pow(3).grad_wrt(x, create_graph=True).grad_wrt(x)
-        Tensor(12.)
+        >>> x.pow(3).grad_wrt(x, create_graph=True).grad_wrt(x).item()
+        12.0
         """
         from toro._autograd.grad_wrt import grad_wrt
 
@@ -76,8 +76,8 @@ class Shorthand(Base):
         """The Hessian of `f(self, *args)` at this point.
 
         >>> x, f = Tensor([5.0, 7.0]), lambda x: (x - 1).sqr().sum()
-        >>> x - x.hessian(f).solve(x.grad_of(f))  # a Newton step
-        Tensor([1., 1.])
+        >>> (x - x.hessian(f).solve(x.grad_of(f))).tolist()  # a Newton step
+        [1.0, 1.0]
         """
         from toro._autograd.transforms import hessian
 
@@ -89,8 +89,8 @@ class Shorthand(Base):
         An integer or Bool result takes this tensor's dtype. A tracked tensor that `f` closes over gets
         its ordinary gradient.
 
-        >>> Tensor([0.4, 1.7]).grad_of(lambda x: x.straight_through(Tensor.round).sqr().sum())
-        Tensor([0., 4.])
+        >>> Tensor([0.4, 1.7]).grad_of(lambda x: x.straight_through(Tensor.round).sqr().sum()).tolist()
+        [0.0, 4.0]
         """
         from toro._autograd.links import straight_through
 
@@ -113,8 +113,8 @@ class Shorthand(Base):
     def tap_grad(self, f: Callable[[Tensor], object]) -> Tensor:
         """The same values. Each gradient that comes back is shown to `f`, and goes on unchanged.
 
-        >>> _ = Tensor([1.0, 2.0]).with_grad().tap_grad(print).sqr().sum().backward()
-        Tensor([2., 4.])
+        >>> _ = Tensor([1.0, 2.0]).with_grad().tap_grad(lambda g: print(g.tolist())).sqr().sum().backward()
+        [2.0, 4.0]
         """
         from toro._autograd.links import tap_grad
 
@@ -127,11 +127,11 @@ class Shorthand(Base):
     def checkpoint(self, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`f(self, *args, **kwargs)`, run again in the backward pass instead of storing its steps.
 
-        Inside a transform, this just calls `f`.
+        Inside a transform, or a module that `toro.functional` runs, this just calls `f`.
         """
         from toro._autograd.links import checkpoint
 
-        return wrap(checkpoint(f, (self.raw, *unwrap(args)), kwargs))
+        return wrap(checkpoint(f, (self.raw, *unwrap(args)), unwrap(kwargs)))
 
     def grad_graph(self, limit: int = 60, /, **names: Any) -> GradGraph:
         """The backward graph with its shapes: a picture in a notebook, and a tree in a terminal.

@@ -24,7 +24,8 @@ def fold(boxes: list[Box], limit: int) -> list[Box]:
     # A run of this order has no path that leaves it and comes back, so folding makes no cycle.
     groups: list[list[int]] = []
     for is_shown, run in itertools.groupby(operations, shown.__contains__):
-        groups += [[i] for i in run] if is_shown else [list(run)]
+        members = list(run)
+        groups += [[i] for i in members] if is_shown else [members]
 
     beside_shown = {after for i in shown for after in boxes[i].inputs}
     leaves = [i for i, box in enumerate(boxes) if box.kind == "leaf"]
