@@ -42,7 +42,7 @@ def test_a_transform_of_a_compiled_function_is_right(name):
     assert_same(ours(name, compiled(curve))(Tensor(point())), plain(name, curve)(point()).detach())
 
 
-@pytest.mark.parametrize("name", ["grad", "hessian", "per_sample_grad", "forward jvp"])
+@pytest.mark.parametrize("name", TRANSFORMS)
 def test_a_graph_break_inside_a_transform_loses_nothing(name):
     def broken(x):
         y = x.exp()
@@ -57,6 +57,12 @@ def test_a_compiled_transform_differentiates_in_inference_mode(name):
     with torch.inference_mode():
         found = compiled(ours(name, curve))(Tensor(point()))
     assert_same(found, plain(name, curve)(point()).detach())
+
+
+def test_a_pullback_may_be_compiled_by_itself():
+    _, pullback = toro.vjp(Tensor.exp, point())
+    assert_same(compiled(pullback)(point()), (point().exp() * point(),))
+    assert_same(compiled(toro.vmap(pullback))(torch.eye(3).double()), (point().exp().diag(),))
 
 
 def test_two_transforms_of_one_function_are_told_apart():

@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 import torch
 
+from toro._autograd.crossing import unwrap, wrap
 from toro._autograd.trees import sketch
 from toro._errors import DTypeError, GradError, ToroError, blend
 from toro._explain import describe, explain
 from toro._explain.failure import is_foreign
-from toro._tensor.base import unwrap, wrap
-from toro._torch_private import pytree
+from toro._torch_private import never_compiled_alone, pytree
 from toro._trees import replace
 
 Function = Callable[..., Any]
@@ -23,7 +23,7 @@ Mode = Literal["reverse", "forward"]
 
 def on_plain(f: Function, kwargs: dict[str, Any]) -> Function:
     """`f` as torch.func must call it: plain tensors in and out."""
-    options = wrap(kwargs)
+    options = wrap(kwargs) if kwargs else kwargs
 
     def plain(*args: Any) -> Any:
         return unwrap(f(*wrap(args), **options))
@@ -98,6 +98,8 @@ def is_tracked(tensor: torch.Tensor) -> bool:
     return True
 
 
+# After a graph break, torch 2.10 would compile the backward pass apart from the forward pass, and get zeros.
+@never_compiled_alone
 def run(operation: str, f: Function, args: tuple[Any, ...], varied: Iterable[Any] = ()) -> Any:
     """`f(*args)`, where `f` calls torch.func to differentiate along the arguments numbered `varied`."""
     try:

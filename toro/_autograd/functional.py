@@ -11,9 +11,10 @@ import torch
 
 from toro import _torch_private
 from toro._autograd.bridge import Function
+from toro._autograd.crossing import unwrap, wrap
 from toro._autograd.trees import sketch
 from toro._errors import ToroError, blend
-from toro._tensor.base import unwrap, wrap, wrap_one
+from toro._tensor.base import wrap_one
 from toro._tensor.modules import refuse_hidden_tensors
 from toro._tensor.tensor import Tensor
 
@@ -63,7 +64,7 @@ def functional(module: torch.nn.Module) -> tuple[Function, dict[str, Tensor]]:
                 f"apply: the parameters do not fit {type(module).__name__}: {', '.join(problems)}."
             )
         plain = {name: unwrap(value) for name, value in params.items()}
-        return wrap(_call(module, plain, unwrap(args), unwrap(kwargs)))
+        return wrap(_call(module, plain, unwrap(args), unwrap(kwargs) if kwargs else kwargs))
 
     return apply, trainable
 

@@ -15,9 +15,9 @@ from toro._autograd.bridge import (
     run,
     scalar_valued,
 )
+from toro._autograd.crossing import unwrap, wrap
 from toro._autograd.trees import map_paths, sketch
 from toro._errors import ShapeError, blend
-from toro._tensor.base import unwrap, wrap
 
 
 def jvp(f: Function, primals: Any, tangents: Any, *, has_aux: bool = False) -> tuple[Any, ...]:
@@ -50,15 +50,17 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     require_function(f, "vjp")
 
     def record(*points: Any) -> Any:
-        return torch.func.vjp(on_plain(f, {}), *points, has_aux=has_aux)
+        return torch.compiler.is_dynamo_compiling(), torch.func.vjp(on_plain(f, {}), *points, has_aux=has_aux)
 
-    output, pull, *aux = run("vjp", record, unwrap(primals), _all_of(primals))
+    was_traced, (output, pull, *aux) = run("vjp", record, unwrap(primals), _all_of(primals))
 
     def pullback(cotangents: Any) -> Any:
         plain = _shaped_like(output, unwrap(cotangents), "vjp", "cotangents")
-        return wrap(run("vjp", pull, (plain,), (0,)))
+        # torch 2.10 compiles a backward pass to zeros unless it has traced the forward pass too.
+        is_apart = torch.compiler.is_dynamo_compiling() and not was_traced
+        return wrap((torch.compiler.disable(run) if is_apart else run)("vjp", pull, (plain,), (0,)))
 
-    return (wrap(output), pullback, *wrap(aux))
+    return (wrap(output), pullback, *map(wrap, aux))
 
 
 def hvp(f: Function, primals: Any, tangents: Any, *, mode: Mode = "reverse") -> Any:
@@ -96,6 +98,8 @@ def _arguments(operation: str, primals: Any, tangents: Any) -> tuple[tuple[Any, 
 
 def _shaped_like(model: Any, vectors: Any, operation: str, name: str) -> Any:
     """`vectors` in the very containers of `model`: torch also minds the order of a dict's keys."""
+    if _is_alike(model, vectors):
+        return vectors
 
     def checked(path: str, wanted: Any, given: Any) -> Any:
         if isinstance(wanted, torch.Tensor) and not (
@@ -107,3 +111,15 @@ def _shaped_like(model: Any, vectors: Any, operation: str, name: str) -> Any:
         return given
 
     return map_paths(checked, operation, name, model, vectors)
+
+
+def _is_alike(model: Any, vectors: Any) -> bool:
+    """A quick yes for the usual trees, which spares building a path to each leaf."""
+    kind = type(model)
+    if kind is not type(vectors):
+        return False
+    if kind is dict and list(model) == list(vectors):
+        return all(map(_is_alike, model.values(), vectors.values()))
+    if kind is tuple and len(model) == len(vectors):
+        return all(map(_is_alike, model, vectors))
+    return kind is torch.Tensor and bool(model.shape == vectors.shape)

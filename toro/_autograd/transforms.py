@@ -17,9 +17,9 @@ from toro._autograd.bridge import (
     run,
     scalar_valued,
 )
+from toro._autograd.crossing import unwrap, wrap
 from toro._autograd.trees import sketch
 from toro._errors import ToroError, blend
-from toro._tensor.base import unwrap, wrap
 
 Argnums = int | Sequence[int]
 Randomness = Literal["error", "different", "same"]
