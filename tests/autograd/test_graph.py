@@ -64,6 +64,27 @@ def test_a_lone_leaf_several_outputs_and_rules_have_their_labels():
     ]
 
 
+def test_links_are_drawn_under_their_own_names():
+    y = leaf(2).scale_grad(2).straight_through(Tensor.sign).tap_grad(print)
+    assert [label.split()[0] for label in labels(y.grad_graph())] == [
+        "tap_grad",
+        "straight_through",
+        "scale_grad",
+        "leaf",
+    ]
+
+
+def test_a_real_model_and_a_wide_fan_fit_a_page():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16)
+    encoder = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+    fan = {f"weight_{i}": leaf(2) for i in range(24)}
+    for graph in (
+        Tensor.ones(4, 8).through(encoder).grad_graph(encoder=encoder),
+        Tensor.stack(list(fan.values())).grad_graph(**fan),
+    ):
+        assert int(ElementTree.fromstring(graph.to_svg()).get("width")) < 1400
+
+
 def test_drawing_leaves_the_graph_usable_and_works_after_backward():
     x = leaf(2)
     loss = x.sqr().sum()

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint as torch_checkpoint
 from toro import _torch_private
 from toro._autograd.bridge import Function, is_differentiable, is_tracked, on_plain, require_function
 from toro._autograd.functional import is_applying
+from toro._autograd.nodes import label
 from toro._autograd.rules import Rule, Tensors, attach
 from toro._autograd.trees import emptied, filled, sketch, tensors_of
 from toro._errors import DTypeError, GradError, ShapeError, ToroError, blend
@@ -35,13 +36,13 @@ def straight_through(x: torch.Tensor, f: Function) -> torch.Tensor:
             " would get no gradient."
         )
     # `hard` is a term too, for the sake of any tracked tensor that `f` closes over.
-    return _with_value(x.to(hard.device, hard.dtype) + hard, hard)
+    return _with_value(x.to(hard.device, hard.dtype) + hard, hard, "straight_through")
 
 
 def scale_grad(x: torch.Tensor, k: Any) -> torch.Tensor:
     _require_differentiable(x, "scale_grad")
     factor = _setting(k, x, "scale_grad", "k")
-    return _with_value((x * factor).to(x.dtype), x)
+    return _with_value((x * factor).to(x.dtype), x, "scale_grad")
 
 
 def clip_grad(x: torch.Tensor, low: Any, high: Any) -> torch.Tensor:
@@ -109,12 +110,13 @@ class _Tap(Rule):
         return [grads[0]]
 
 
-def _with_value(carrier: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+def _with_value(carrier: torch.Tensor, value: torch.Tensor, name: str) -> torch.Tensor:
     """The new tensor `carrier`, with its derivatives and the very bits of `value`.
 
     Being made of ordinary operations, this works in forward mode and compiles inside a transform.
     """
     carrier.detach().copy_(value.detach())
+    label(carrier, name)
     return carrier
 
 

@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd.graph import Node
+
+_LABEL = "toro.label"
 
 
 def node_of(tensor: torch.Tensor) -> Node:
     """The node that receives the gradient of a tracked tensor, which may be a leaf."""
     return tensor.grad_fn or torch.autograd.graph.get_gradient_edge(tensor).node
+
+
+def label(tensor: torch.Tensor, name: str) -> None:
+    """Have the operation that made `tensor` drawn under `name`."""
+    if not torch.compiler.is_dynamo_compiling() and tensor.grad_fn is not None:
+        notes: Any = tensor.grad_fn.metadata
+        notes[_LABEL] = name
+
+
+def label_of(node: Node) -> str | None:
+    """The name of the link or the custom rule that `node` belongs to."""
+    notes: Any = node.metadata
+    return node.toro_rule.name if hasattr(node, "toro_rule") else notes.get(_LABEL)  # type: ignore[no-any-return]
 
 
 def inputs_of(node: Node) -> list[Node]:

@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import Node
 
 from toro import _torch_private
-from toro._autograd.nodes import node_of, reachable
+from toro._autograd.nodes import label_of, node_of, reachable
 from toro._dtypes import short_name
 
 _MOST_SHAPES = 3
@@ -74,6 +74,5 @@ def _box(node: Node, inputs: list[int]) -> Box:
     name = node.name().rpartition("::")[2]
     if name == "AccumulateGrad":
         return Box("leaf", "leaf", ", ".join(shapes))
-    rule = getattr(node, "toro_rule", None)
-    title = rule.name if rule else re.sub(r"Backward\d*$", "", name)
+    title = label_of(node) or re.sub(r"Backward\d*$", "", name)
     return Box("operation", title, ", ".join(shapes), inputs=inputs)

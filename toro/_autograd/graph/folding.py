@@ -29,9 +29,11 @@ def fold(boxes: list[Box], limit: int) -> list[Box]:
 
     beside_shown = {after for i in shown for after in boxes[i].inputs}
     leaves = [i for i, box in enumerate(boxes) if box.kind == "leaf"]
-    leaves.sort(key=lambda i: (not _is_keyword(boxes[i]), not boxes[i].names, i not in beside_shown))
-    groups += [[i] for i in leaves[: 2 * share]]
-    if rest := leaves[2 * share :]:
+    leaves.sort(key=lambda i: (not _is_keyword(boxes[i]), i not in beside_shown, not boxes[i].names))
+    # A leaf that hangs from a fold tells little, unless the user asked for it.
+    count = min(2 * share, sum(_is_keyword(boxes[i]) or i in beside_shown for i in leaves))
+    groups += [[i] for i in leaves[:count]]
+    if rest := leaves[count:]:
         groups.append(rest)
 
     group_of = {i: g for g, group in enumerate(groups) for i in group}

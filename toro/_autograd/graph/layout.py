@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import fmean
 
 _GAP = 18.0
 _SWEEPS = 6
+_WIDEST_ROW = 720.0
 
 
 @dataclass(eq=False)
@@ -26,6 +28,7 @@ def arrange(inputs: list[list[int]], widths: list[float]) -> tuple[list[Place], 
     for place, afters in zip(places, inputs, strict=True):
         for after in afters:
             places[after].row = max(places[after].row, place.row + 1)
+    _wrap_leaves(places, inputs)
 
     # All edges into one box share their lanes.
     lanes: dict[tuple[int, int], Place] = {}
@@ -59,6 +62,15 @@ def arrange(inputs: list[list[int]], widths: list[float]) -> tuple[list[Place], 
         for place in members:
             place.x -= left
     return places, list(lanes.values())
+
+
+def _wrap_leaves(places: list[Place], inputs: list[list[int]]) -> None:
+    """Move each leaf down to the first row that has room for it."""
+    taken: defaultdict[int, float] = defaultdict(float)
+    for place, afters in sorted(zip(places, inputs, strict=True), key=lambda pair: not pair[1]):
+        while not afters and taken[place.row] and taken[place.row] + place.width > _WIDEST_ROW:
+            place.row += 1
+        taken[place.row] += place.width + _GAP
 
 
 def _pull(place: Place, neighbours: list[Place]) -> float:
