@@ -1,7 +1,5 @@
 """Under torch.compile, a gradient is the eager one, or an error."""
 
-import functools
-
 import pytest
 import torch
 from torch import nn
@@ -11,18 +9,8 @@ from tests.autograd.support import TRANSFORMS, assert_same, backward_gradient, c
 from toro import GradError, Tensor
 
 
-@functools.cache
-def chains_compile_whole():
-    """Older releases break the graph at each of a Tensor's methods."""
-    try:
-        torch.compile(lambda x: x.exp(), backend="eager", fullgraph=True)(Tensor(1.0))
-    except torch._dynamo.exc.Unsupported:
-        return False
-    return True
-
-
 def compiled(f, *, whole=False, backend="aot_eager"):
-    return torch.compile(f, backend=backend, fullgraph=whole and chains_compile_whole())
+    return torch.compile(f, backend=backend, fullgraph=whole)
 
 
 @pytest.fixture(autouse=True)
@@ -132,8 +120,6 @@ def test_a_compiled_hessian_differentiates_a_custom_rule():
 
 
 def test_a_rule_in_a_transform_says_why_it_does_not_compile_whole():
-    if not chains_compile_whole():
-        pytest.skip("this release breaks the graph earlier")
     with pytest.raises(torch._dynamo.exc.Unsupported, match="custom_grad must run eagerly here"):
         compiled(toro.jacobian(cubed("custom_grad")), whole=True)(Tensor(point()))
 

@@ -36,6 +36,15 @@ def test_an_intermediate_or_the_loss_itself_may_be_asked_for():
     assert loss.grad_wrt(loss).item() == 1
 
 
+def test_a_retained_gradient_is_left_alone_too():
+    hidden = tracked().exp().retain_grad()
+    loss = hidden.sqr().sum()
+    loss.grad_wrt(hidden)
+    loss.backward()
+    loss.grad_wrt(hidden)
+    assert_same(hidden.grad, 2 * point().exp())
+
+
 def test_the_graph_is_kept_unless_told_otherwise():
     x = tracked()
     loss = x.exp().sum()

@@ -43,12 +43,17 @@ def grad_wrt(loss: torch.Tensor, x: Any, create_graph: bool, allow_unused: bool,
     found: tuple[torch.Tensor | None, ...] = (None,) * len(tensors)
     functions = _functions_between(loss, tensors) if create_graph else []
     if loss.requires_grad:
+        # torch adds to the gradient of a tensor that retains it, in any kind of backward pass.
+        retained = [(tensor, tensor.grad) for tensor in tensors if tensor.retains_grad]
         try:
             found = torch.autograd.grad(
                 loss, tensors, None, retain_graph or create_graph, create_graph, allow_unused=True
             )
         except Exception as error:
             raise explain(error, "grad_wrt", [loss], name="grad_wrt")  # noqa: B904
+        finally:
+            for tensor, grad in retained:
+                tensor.grad = grad
     if not allow_unused:
         _refuse_unused(loss, [pair for pair, gradient in zip(inputs, found, strict=True) if gradient is None])
 

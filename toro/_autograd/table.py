@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from html import escape
-
 
 class Table:
     """A report whose subclass supplies the cells and a summary."""
@@ -26,9 +24,15 @@ class Table:
     def _repr_html_(self) -> str:
         rows = [_html_row("th", self._headings, False)]
         rows += [_html_row("td", cells, flagged) for cells, flagged in self._cells()]
-        return f"<table>{''.join(rows)}</table><p>{escape(self._summary())}</p>"
+        return f"<table>{''.join(rows)}</table><p>{_escaped(self._summary())}</p>"
 
 
 def _html_row(tag: str, cells: tuple[str, ...], flagged: bool) -> str:
     style = "text-align:left" + (";color:#d9480f;font-weight:bold" if flagged else "")
-    return "<tr>" + "".join(f'<{tag} style="{style}">{escape(cell)}</{tag}>' for cell in cells) + "</tr>"
+    return "<tr>" + "".join(f'<{tag} style="{style}">{_escaped(cell)}</{tag}>' for cell in cells) + "</tr>"
+
+
+def _escaped(text: str) -> str:
+    import html  # here, since it takes milliseconds that `import toro` should not
+
+    return html.escape(text)
