@@ -40,7 +40,7 @@ def test_a_retained_gradient_is_left_alone_too():
     hidden = tracked().exp().retain_grad()
     loss = hidden.sqr().sum()
     loss.grad_wrt(hidden)
-    loss.backward()
+    loss.backward(retain_graph=True)
     loss.grad_wrt(hidden)
     assert_same(hidden.grad, 2 * point().exp())
 
