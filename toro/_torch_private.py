@@ -141,3 +141,23 @@ def in_transform() -> bool:
 def output_types(node: torch.autograd.graph.Node) -> list[tuple[torch.dtype, list[int] | str]]:
     """The dtype and shape of each tensor that the operation behind a backward node gave."""
     return [(m.dtype, "[nested]" if m.is_nested_tensor else list(m.shape)) for m in node._input_metadata]
+
+
+def is_once_differentiable(node: torch.autograd.graph.Node) -> bool:
+    """Whether a backward node is known to compute its gradients out of autograd's sight."""
+    function = getattr(node, "_forward_cls", None)
+    if function is None:
+        return False
+    # What torch.compile makes of a whole graph, and of a Function inside one.
+    if function.__module__.startswith("torch._functorch") and function.__name__ in _COMPILED_FUNCTIONS:
+        return True
+    marked = torch.autograd.function.once_differentiable(id)
+    return getattr(function.backward, "__code__", None) is marked.__code__
+
+
+_COMPILED_FUNCTIONS: Final = ("CompiledFunction", "ApplyTemplate")
+
+
+def break_graph(reason: str) -> None:
+    """End the graph that torch.compile is tracing. With `fullgraph=True`, its error quotes `reason`."""
+    torch._dynamo.graph_break(msg=reason)
