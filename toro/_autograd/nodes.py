@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd.graph import Node
+
+_LABEL = "toro.label"
 
 
 def node_of(tensor: torch.Tensor) -> Node:
     """The node that receives the gradient of a tracked tensor, which may be a leaf."""
     return tensor.grad_fn or torch.autograd.graph.get_gradient_edge(tensor).node
+
+
+def label(tensor: torch.Tensor, name: str) -> None:
+    """Have the operation that made `tensor` drawn under `name`."""
+    if not torch.compiler.is_dynamo_compiling() and tensor.grad_fn is not None:
+        notes: Any = tensor.grad_fn.metadata
+        notes[_LABEL] = name
+
+
+def label_of(node: Node) -> str | None:
+    """The name of the link or the custom rule that `node` belongs to."""
+    notes: Any = node.metadata
+    return node.toro_rule.name if hasattr(node, "toro_rule") else notes.get(_LABEL)  # type: ignore[no-any-return]
 
 
 def inputs_of(node: Node) -> list[Node]:
@@ -28,3 +44,19 @@ def reachable(root: Node, follow: Callable[[Node], list[Node]] = inputs_of) -> d
             graph[node] = follow(node)
             waiting += reversed(graph[node])
     return graph
+
+
+def leading_to(graph: dict[Node, list[Node]], ends: list[Node]) -> set[Node]:
+    """The nodes of `graph` from which gradients go on to any of `ends`."""
+    users: dict[Node, list[Node]] = {node: [] for node in graph}
+    for node, inputs in graph.items():
+        for after in inputs:
+            users[after].append(node)
+    found: set[Node] = set()
+    waiting = [user for end in ends for user in users.get(end, ())]
+    while waiting:
+        node = waiting.pop()
+        if node not in found:
+            found.add(node)
+            waiting += users[node]
+    return found
