@@ -39,6 +39,8 @@ nav:
   - interop.md
   - autograd.md
   - persistence.md
+  - contracts.md
+  - layout.md
   - performance.md
   - architecture.md
   - reference.md

@@ -10,6 +10,7 @@ from toro._autograd.products import hvp, jvp, vjp
 from toro._autograd.report import grad_report
 from toro._autograd.transforms import grad, hessian, jacobian, per_sample_grad, value_and_grad, vmap
 from toro._autograd.trees import tree_map
+from toro._contracts import checked, collate, describe_record
 from toro._devices import Cpu, Cuda, best_device
 from toro._dtypes import BF16, C64, C128, F16, F32, F64, I8, I16, I32, I64, U8, Bool
 from toro._errors import (
@@ -24,8 +25,10 @@ from toro._errors import (
 from toro._index import A, E, I, N, S, Sf, St, T
 from toro._random import seed
 from toro._tensor.base import unwrap, wrap
+from toro._tensor.slices import IndexedSlices
 from toro._tensor.tensor import Tensor
 from toro._weights import LoadReport, inspect, load, load_checkpoint, load_into, save, save_checkpoint
+from toro.shapes import Shape
 
 __all__ = [
     "BF16",
@@ -49,18 +52,23 @@ __all__ = [
     "FormatError",
     "GradError",
     "I",
+    "IndexedSlices",
     "IndexingError",
     "LoadReport",
     "N",
     "S",
     "Sf",
+    "Shape",
     "ShapeError",
     "St",
     "T",
     "Tensor",
     "ToroError",
     "best_device",
+    "checked",
+    "collate",
     "custom_grad",
+    "describe_record",
     "functional",
     "grad",
     "grad_report",

@@ -17,7 +17,7 @@ METHODS = [name for name in catalogue.public(Tensor) if name != "raw"]
 TOP_LEVEL = """cdist bucketize searchsorted isin tensordot std_mean var_mean trapezoid atleast_2d view_as_real
     view_as_complex einsum hstack vstack block_diag"""
 # Their extra arguments are the user's own, for a function or a pattern.
-PASS_ARGUMENTS_ON = {"grad_graph", "rearrange", "reduce_axes", "repeat_axes"}
+PASS_ARGUMENTS_ON = {"expect", "grad_graph", "rearrange", "reduce_axes", "repeat_axes"}
 
 
 def test_nothing_of_torch_is_missing():

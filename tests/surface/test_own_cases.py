@@ -197,6 +197,12 @@ ELSEWHERE = {
     "tensor/test_grad.py": """backward expect_grad minimize register_hook register_post_accumulate_grad_hook
         retain_grad zero_grad""",
     "tensor/test_creation.py": "raw",
+    "contracts/test_patterns.py": "expect",
+    "layout/test_strides.py": "strides start order to_order astype of_buffer with_strides entries",
+    "layout/test_close.py": "close",
+    "exchange/test_fingerprint.py": "fingerprint",
+    "exchange/test_slices.py": "to_indexed_slices",
+    "exchange/test_proto.py": "to_proto of_proto",
     "tensor/test_files.py": "save load",
     "autograd/test_in_a_chain.py": """grad_wrt grad_of jacobian hessian straight_through scale_grad clip_grad
         tap_grad checkpoint grad_graph""",

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from toro._devices import DeviceLike, as_device
-from toro._errors import DTypeError, ToroError, blend
+from toro._errors import DTypeError, ShapeError, ToroError, blend
+from toro._matching.patterns import usual_dtype
+from toro._orders import Order, is_fortran, made_in, reversed_axes
 from toro._tensor import ops
 from toro._tensor.aliases import Ints, Number
-from toro._tensor.base import Base, call, given, wrap_one
+from toro._tensor.base import Base, TorchFn, call, given, wrap_one
 from toro._tensor.data import to_raw
+from toro.shapes import Shape
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
@@ -20,11 +23,14 @@ if TYPE_CHECKING:
 Placement: TypeAlias = torch.dtype | torch.device | str | None
 """A dtype or a device. Either, or both, may follow a factory's other arguments."""
 
+_PLACEMENTS = (torch.dtype, torch.device, str)
+
 
 class Creation(Base):
     """Making tensors.
 
     A shape is a sequence or separate ints. A dtype and a device may follow, by position or by name.
+    `order="F"` lays the values out column by column; the same seed gives the same values in either order.
     """
 
     __slots__ = ()
@@ -48,10 +54,18 @@ class Creation(Base):
 
     @staticmethod
     def of_array(
-        data: Any, *placement: Placement, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+        data: Any,
+        *placement: Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order | None = None,
     ) -> Tensor:
-        """The values of an array or of nested lists, converted as `Tensor(data)` converts them."""
-        return wrap_one(to_raw(data, **_only_placement("of_array", placement, dtype, device)))
+        """The values of an array or of nested lists, converted as `Tensor(data)` converts them.
+
+        An array keeps its layout, unless `order` asks for another.
+        """
+        made = wrap_one(to_raw(data, **_only_placement("of_array", placement, dtype, device)))
+        return made if order is None else made.to_order(order)
 
     @staticmethod
     def of_list(
@@ -59,17 +73,22 @@ class Creation(Base):
         *placement: Placement,
         dtype: torch.dtype | None = None,
         device: DeviceLike | None = None,
+        order: Order = "C",
     ) -> Tensor:
         """A new tensor of the numbers, rows or tensors that `data` yields. Ints become int64."""
         if not isinstance(data, Iterable):
             raise blend(DTypeError, TypeError)(
                 f"of_list: {data!r} is not a list. For one number, use Tensor(x)."
             )
-        return wrap_one(to_raw(list(data), **_only_placement("of_list", placement, dtype, device)))
+        made = wrap_one(to_raw(list(data), **_only_placement("of_list", placement, dtype, device)))
+        return made if order == "C" else made.to_order(order)
 
     @staticmethod
     def zeros(
-        *shape: Ints | Placement, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order = "C",
     ) -> Tensor:
         """Zeros.
 
@@ -78,23 +97,35 @@ class Creation(Base):
         (Tensor([0, 0]), Tensor([[0., 0.]]))
         """
         sizes, options = _split("zeros", shape, dtype, device)
-        return call(ops.zeros, _shape(sizes), **options)
+        return call(
+            ops.zeros if order == "C" else _filled_in("zeros", order, ops.zeros), _shape(sizes), **options
+        )
 
     @staticmethod
     def ones(
-        *shape: Ints | Placement, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order = "C",
     ) -> Tensor:
         """Ones."""
         sizes, options = _split("ones", shape, dtype, device)
-        return call(ops.ones, _shape(sizes), **options)
+        return call(
+            ops.ones if order == "C" else _filled_in("ones", order, ops.ones), _shape(sizes), **options
+        )
 
     @staticmethod
     def empty(
-        *shape: Ints | Placement, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order = "C",
     ) -> Tensor:
         """Uninitialised memory."""
         sizes, options = _split("empty", shape, dtype, device)
-        return call(ops.empty, _shape(sizes), **options)
+        return call(
+            ops.empty if order == "C" else _filled_in("empty", order, ops.empty), _shape(sizes), **options
+        )
 
     @staticmethod
     def full(
@@ -102,6 +133,7 @@ class Creation(Base):
         fill_value: Number | None = None,
         dtype: torch.dtype | None = None,
         device: DeviceLike | None = None,
+        order: Order = "C",
     ) -> Tensor:
         """One value everywhere. It follows the shape: `full([2, 3], 0.5)`."""
         sizes, options = _split("full", shape_and_value, dtype, device)
@@ -109,7 +141,12 @@ class Creation(Base):
             if len(sizes) < 2:
                 raise blend(ToroError, TypeError)("full: give a shape and a value, as in full([2, 3], 0.5).")
             sizes, fill_value = sizes[:-1], sizes[-1]
-        return call(ops.full, _shape(sizes), fill_value, **options)
+        return call(
+            ops.full if order == "C" else _filled_in("full", order, ops.full),
+            _shape(sizes),
+            fill_value,
+            **options,
+        )
 
     @staticmethod
     def rand(
@@ -117,10 +154,11 @@ class Creation(Base):
         dtype: torch.dtype | None = None,
         device: DeviceLike | None = None,
         generator: torch.Generator | None = None,
+        order: Order = "C",
     ) -> Tensor:
         """Uniform values from `[0, 1)`."""
         sizes, options = _split("rand", shape, dtype, device, generator)
-        return call(ops.rand, _shape(sizes), **options)
+        return call(ops.rand if order == "C" else made_in("rand", order, ops.rand), _shape(sizes), **options)
 
     @staticmethod
     def randn(
@@ -128,10 +166,13 @@ class Creation(Base):
         dtype: torch.dtype | None = None,
         device: DeviceLike | None = None,
         generator: torch.Generator | None = None,
+        order: Order = "C",
     ) -> Tensor:
         """Standard normal values."""
         sizes, options = _split("randn", shape, dtype, device, generator)
-        return call(ops.randn, _shape(sizes), **options)
+        return call(
+            ops.randn if order == "C" else made_in("randn", order, ops.randn), _shape(sizes), **options
+        )
 
     @staticmethod
     def randint(
@@ -141,12 +182,15 @@ class Creation(Base):
         dtype: torch.dtype | None = None,
         device: DeviceLike | None = None,
         generator: torch.Generator | None = None,
+        order: Order = "C",
     ) -> Tensor:
         """Whole numbers from `[low, high)`: `randint(0, 5, [10, 3])`, or as in torch `randint(5, [10, 3])`."""
-        sizes, options = _split("randint", shape, dtype, device, generator)
+        make = ops.randint if order == "C" else made_in("randint", order, ops.randint)
         if isinstance(high, (list, tuple)):
-            return call(ops.randint, low, high, *sizes, **options)
-        return call(ops.randint, low, high, _shape(sizes), **options)
+            sizes, options = _split("randint", (high, *shape), dtype, device, generator)
+            return call(make, low, *sizes, **options)
+        sizes, options = _split("randint", shape, dtype, device, generator)
+        return call(make, low, high, _shape(sizes), **options)
 
     @staticmethod
     def randperm(
@@ -200,15 +244,22 @@ class Creation(Base):
 
     @staticmethod
     def eye(
-        *shape: Ints | Placement, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order = "C",
     ) -> Tensor:
         """Ones on the diagonal and zeros elsewhere. One size makes a square."""
         sizes, options = _split("eye", shape, dtype, device)
-        return call(ops.eye, *_shape(sizes), **options)
+        return call(ops.eye if order == "C" else made_in("eye", order, ops.eye), *_shape(sizes), **options)
 
     @staticmethod
     def causal_mask(
-        n: int, *placement: Placement, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+        n: int,
+        *placement: Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order = "C",
     ) -> Tensor:
         """The `[n, n]` mask that hides later positions from attention.
 
@@ -219,7 +270,9 @@ class Creation(Base):
         [[0.0, -inf], [0.0, 0.0]]
         """
         options = _only_placement("causal_mask", placement, dtype, device)
-        return call(_causal_mask, n, **options)
+        return call(
+            _causal_mask if order == "C" else made_in("causal_mask", order, _causal_mask), n, **options
+        )
 
     @staticmethod
     def fftfreq(
@@ -248,11 +301,19 @@ def _causal_mask(
     return torch.full((n, n), -torch.inf, dtype=dtype, device=device).triu_(1)
 
 
+def _filled_in(name: str, order: Order, make: TorchFn) -> TorchFn:
+    """`made_in` for a factory whose elements are all alike, which needs no copy."""
+    is_fortran(name, order)
+    return lambda shape, *args, **options: reversed_axes(make(shape[::-1], *args, **options)).detach()
+
+
 def _shape(sizes: tuple[Any, ...]) -> Any:
-    if len(sizes) != 1 or isinstance(sizes[0], int):
+    if len(sizes) != 1:
         return sizes
-    if isinstance(sizes[0], (list, tuple)):
+    if type(sizes[0]) is list or isinstance(sizes[0], (tuple, list)):
         return sizes[0]
+    if isinstance(sizes[0], int):
+        return sizes
     return tuple(sizes[0]) if isinstance(sizes[0], Sequence) or len(getattr(sizes[0], "shape", ())) else sizes
 
 
@@ -271,7 +332,7 @@ def _split(
         options["device"] = as_device(device)
     if generator is not None:
         options["generator"] = generator
-    while args and (args[-1] is None or isinstance(args[-1], (torch.dtype, torch.device, str))):
+    while args and (args[-1] is None or isinstance(args[-1], _PLACEMENTS)):
         args, last = args[:-1], args[-1]
         key = "dtype" if isinstance(last, torch.dtype) else "device"
         if last is None:
@@ -279,7 +340,18 @@ def _split(
         if key in options:
             raise blend(ToroError, TypeError)(f"{name}: the {key} is given twice: {last} and {options[key]}.")
         options[key] = last if key == "dtype" else as_device(last)
+    if args and type(args[0]) is Shape:
+        args = (_exact(name, args[0], options), *args[1:])
     return args, options
+
+
+def _exact(name: str, shape: Shape, options: dict[str, Any]) -> tuple[int, ...]:
+    """The sizes of `shape`. Its dtype goes into `options`, so that the new tensor matches it."""
+    if not all(isinstance(size, (int, torch.SymInt)) for size in shape):
+        raise blend(ShapeError, TypeError)(f"{name}: {shape} is a pattern. A new tensor needs exact sizes.")
+    if shape.dtype is not None:
+        options.setdefault("dtype", usual_dtype(shape.dtype))
+    return tuple(shape)
 
 
 def _only_placement(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor as Raw
 
 from toro._devices import DeviceLike, as_device
+from toro._orders import Order, made_in
 from toro._tensor import ops
 from toro._tensor.aliases import Ints, Number
 from toro._tensor.base import Base, call, given
@@ -18,38 +19,59 @@ if TYPE_CHECKING:
 
 
 class Likeness(Base):
-    """New tensors that take their dtype and device, or their shape too, from an existing one."""
+    """New tensors that take their dtype and device, or their shape too, from an existing one.
+
+    Those named `_like` take its layout as well, unless `order` asks for another.
+    """
 
     __slots__ = ()
 
     # These are plain methods, so `Tensor.zeros_like(x)` and `x.zeros_like()` both work.
 
     def zeros_like(
-        self: Base | torch.Tensor, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+        self: Base | torch.Tensor,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        *,
+        order: Order | None = None,
     ) -> Tensor:
         """Zeros, with the same shape."""
-        return call(ops.zeros_like, self, dtype=dtype, device=as_device(device))
+        make = ops.zeros_like if order is None else made_in("zeros_like", order, ops.zeros_like)
+        return call(make, self, dtype=dtype, device=as_device(device))
 
     def ones_like(
-        self: Base | torch.Tensor, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+        self: Base | torch.Tensor,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        *,
+        order: Order | None = None,
     ) -> Tensor:
         """Ones, with the same shape."""
-        return call(ops.ones_like, self, dtype=dtype, device=as_device(device))
+        make = ops.ones_like if order is None else made_in("ones_like", order, ops.ones_like)
+        return call(make, self, dtype=dtype, device=as_device(device))
 
     def empty_like(
-        self: Base | torch.Tensor, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+        self: Base | torch.Tensor,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        *,
+        order: Order | None = None,
     ) -> Tensor:
         """Uninitialised memory, with the same shape."""
-        return call(ops.empty_like, self, dtype=dtype, device=as_device(device))
+        make = ops.empty_like if order is None else made_in("empty_like", order, ops.empty_like)
+        return call(make, self, dtype=dtype, device=as_device(device))
 
     def full_like(
         self: Base | torch.Tensor,
         fill_value: Number,
         dtype: torch.dtype | None = None,
         device: DeviceLike | None = None,
+        *,
+        order: Order | None = None,
     ) -> Tensor:
         """`fill_value` everywhere, with the same shape."""
-        return call(ops.full_like, self, fill_value, dtype=dtype, device=as_device(device))
+        make = ops.full_like if order is None else made_in("full_like", order, ops.full_like)
+        return call(make, self, fill_value, dtype=dtype, device=as_device(device))
 
     def rand_like(
         self: Base | torch.Tensor,
@@ -57,9 +79,11 @@ class Likeness(Base):
         device: DeviceLike | None = None,
         *,
         generator: torch.Generator | None = None,
+        order: Order | None = None,
     ) -> Tensor:
         """Uniform values from `[0, 1)`, with the same shape."""
-        return call(ops.rand_like, self, dtype=dtype, device=as_device(device), **given(generator=generator))
+        make = ops.rand_like if order is None else made_in("rand_like", order, ops.rand_like)
+        return call(make, self, dtype=dtype, device=as_device(device), **given(generator=generator))
 
     def randn_like(
         self: Base | torch.Tensor,
@@ -67,9 +91,11 @@ class Likeness(Base):
         device: DeviceLike | None = None,
         *,
         generator: torch.Generator | None = None,
+        order: Order | None = None,
     ) -> Tensor:
         """Standard normal values, with the same shape."""
-        return call(ops.randn_like, self, dtype=dtype, device=as_device(device), **given(generator=generator))
+        make = ops.randn_like if order is None else made_in("randn_like", order, ops.randn_like)
+        return call(make, self, dtype=dtype, device=as_device(device), **given(generator=generator))
 
     def randint_like(
         self: Base | torch.Tensor,
@@ -79,11 +105,13 @@ class Likeness(Base):
         device: DeviceLike | None = None,
         *,
         generator: torch.Generator | None = None,
+        order: Order | None = None,
     ) -> Tensor:
         """Whole numbers from `[low, high)`, with the same shape. A lone bound is `high`."""
         bounds = (low,) if high is None else (low, high)
+        make = ops.randint_like if order is None else made_in("randint_like", order, ops.randint_like)
         return call(
-            ops.randint_like,
+            make,
             self,
             *bounds,
             dtype=dtype,

@@ -12,11 +12,13 @@ from toro._tensor.chaining import Chaining
 from toro._tensor.combining import Combining
 from toro._tensor.comparison import Comparison
 from toro._tensor.complex_numbers import ComplexNumbers
+from toro._tensor.contracts import Contracts
 from toro._tensor.conversion import Conversion
 from toro._tensor.convolution import Convolution
 from toro._tensor.creation import Creation
 from toro._tensor.decomposition import Decomposition
 from toro._tensor.dropout import Dropout
+from toro._tensor.exchange import Exchange
 from toro._tensor.exponential import Exponential
 from toro._tensor.extremes import Extremes
 from toro._tensor.fft import Fourier
@@ -27,6 +29,7 @@ from toro._tensor.guards import Guards
 from toro._tensor.indexing import Indexing
 from toro._tensor.interop import Interop
 from toro._tensor.layers import Layers
+from toro._tensor.layout import Layout
 from toro._tensor.likeness import Likeness
 from toro._tensor.linalg import LinearAlgebra
 from toro._tensor.logic import Logic
@@ -64,10 +67,12 @@ class Tensor(
     Combining,
     Comparison,
     ComplexNumbers,
+    Contracts,
     Conversion,
     Convolution,
     Decomposition,
     Dropout,
+    Exchange,
     Exponential,
     Extremes,
     Files,
@@ -78,6 +83,7 @@ class Tensor(
     Indexing,
     Interop,
     Layers,
+    Layout,
     Likeness,
     LinearAlgebra,
     Logic,

@@ -1,0 +1,184 @@
+"""From a list of records to a dict of columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from toro._contracts.promotion import common_dtype, holds
+from toro._contracts.records import KINDS, fields_of
+from toro._dtypes import short_name
+from toro._errors import DeviceError, DTypeError, ShapeError, ToroError, blend
+from toro._exchange.numbers import read_as
+from toro._explain import describe, explain
+from toro._tensor.base import Base, wrap_one
+from toro._tensor.data import to_raw
+
+_WIDEST = {complex: torch.complex128, float: torch.float64, int: torch.int64, bool: torch.bool}
+
+
+def columns_of(records: Iterable[Any], pad: Any) -> dict[Any, Any]:
+    """One column for each field."""
+    if fields_of(records) is not None or not isinstance(records, Iterable):
+        raise blend(ToroError, TypeError)(
+            f"collate takes a list of records, not one {type(records).__name__}."
+        )
+    records = list(records)
+    if not records:
+        raise blend(ToroError, ValueError)("collate: there are no records, so the columns are unknown.")
+    collator = _Collator(pad)
+    columns = collator.columns(records, "")
+    if unknown := [name for name in collator.pads if name not in collator.names]:
+        raise blend(ToroError, ValueError)(
+            f"collate: pad names {unknown[0]!r}, which is none of the fields: {', '.join(collator.names)}."
+        )
+    return columns
+
+
+class _Collator:
+    def __init__(self, pad: Any) -> None:
+        self.pads = (
+            {str(name): _number(value) for name, value in pad.items()} if isinstance(pad, Mapping) else {}
+        )
+        self.pad = None if pad is None or isinstance(pad, Mapping) else _number(pad)
+        self.names: list[str] = []
+
+    def columns(self, records: list[Any], prefix: str) -> dict[Any, Any]:
+        rows = []
+        for i, record in enumerate(records):
+            row = fields_of(record)
+            if row is None:
+                part = f"field {prefix[:-1]!r} of " if prefix else ""
+                raise blend(ToroError, TypeError)(
+                    f"collate: {part}record {i} is {_what(record)}, not {KINDS}."
+                )
+            rows.append(row)
+            if row.keys() != rows[0].keys():
+                key = next(key for key in [*rows[0], *row] if key not in row or key not in rows[0])
+                has, lacks = (i, 0) if key in row else (0, i)
+                raise blend(ToroError, ValueError)(
+                    f"collate: record {lacks} has no field {f'{prefix}{key}'!r}, which record {has} has."
+                )
+        return {key: self._column([row[key] for row in rows], f"{prefix}{key}") for key in rows[0]}
+
+    def _column(self, values: list[Any], name: str) -> Any:
+        self.names.append(name)
+        kinds = set(map(type, values))
+        if kinds.issubset(_WIDEST):
+            return _numbers(values, next(dtype for kind, dtype in _WIDEST.items() if kind in kinds))
+        raws = [_as_raw(value, i, name) for i, value in enumerate(values)]
+        present = [raw for raw in raws if raw is not None]
+        if len(present) == len(raws):
+            return wrap_one(_stack(present, name, self.pads.get(name, self.pad)))
+        for i, value in enumerate(values):
+            if raws[i] is not None and not isinstance(value, (*_WIDEST, np.generic)):
+                gap = next(j for j, raw in enumerate(raws) if raw is None)
+                raise blend(ToroError, TypeError)(
+                    f"collate: field {name!r} is {_what(values[gap])} in record {gap}, but a tensor in record {i}."
+                )
+        if all(fields_of(value) is not None for value in values):
+            return self.columns(values, f"{name}.")
+        return values
+
+
+def _what(value: Any) -> str:
+    return "None" if value is None else f"of type {type(value).__name__}"
+
+
+def _number(pad: Any) -> Any:
+    number = pad.item() if isinstance(pad, np.generic) else pad
+    if type(number) not in _WIDEST:
+        raise blend(ToroError, TypeError)(
+            f"collate: pad is {_what(pad)}. Give a number, or a dict of them by field."
+        )
+    return number
+
+
+def _numbers(values: list[Any], dtype: torch.dtype) -> Any:
+    """Python's numbers as a Tensor, or still as a list where no dtype holds them, as for long ids."""
+    try:
+        raw = read_as(values, dtype)
+    except DTypeError:
+        return values
+    exact = all(ours == theirs or theirs != theirs for ours, theirs in zip(raw.tolist(), values, strict=True))
+    return wrap_one(raw) if exact else values
+
+
+def _as_raw(value: Any, i: int, name: str) -> torch.Tensor | None:
+    if issubclass(type(value), Base):
+        return to_raw(value)
+    if isinstance(value, torch.Tensor):
+        return value
+    try:
+        if type(value) in _WIDEST:
+            return read_as([value], _WIDEST[type(value)])[0]
+        if isinstance(value, (np.ndarray, np.generic)):
+            return None if value.dtype.kind in "OSUMm" else to_raw(value)
+        return to_raw(value) if hasattr(value, "__dlpack__") else None
+    except DTypeError as error:
+        raise type(error)(f"collate: field {name!r} of record {i}: {error}") from error
+
+
+def _stack(raws: list[torch.Tensor], name: str, pad: Any) -> torch.Tensor:
+    first = raws[0]
+    shape, device, is_ragged = first.shape, first.device, False
+    for i, raw in enumerate(raws):
+        if raw.device != device:
+            raise blend(DeviceError, RuntimeError)(_differs(raws, i, name, "Move them to one device."))
+        if raw.shape != shape:
+            if raw.dim() != len(shape):
+                raise blend(ShapeError, RuntimeError)(_differs(raws, i, name, "Padding cannot add an axis."))
+            if pad is None:
+                raise blend(ShapeError, RuntimeError)(
+                    _differs(raws, i, name, "To fill up the shorter, give pad=.")
+                )
+            is_ragged = True
+    dtypes = dict.fromkeys(raw.dtype for raw in raws)
+    try:
+        if len(dtypes) > 1:
+            dtype = common_dtype(dtypes)
+            raws = [_promoted(raw, dtype, i, name) for i, raw in enumerate(raws)]
+        return _padded(raws, name, pad) if is_ragged else torch.stack(raws)
+    except Exception as error:
+        raise explain(error, torch.stack, (raws,), name=f"collate: field {name!r}")  # noqa: B904
+
+
+def _differs(raws: list[torch.Tensor], i: int, name: str, cure: str) -> str:
+    return f"collate: field {name!r} is {describe(raws[i])} in record {i}, but {describe(raws[0])} in record 0. {cure}"
+
+
+def _promoted(raw: torch.Tensor, dtype: torch.dtype, i: int, name: str) -> torch.Tensor:
+    wide = raw.to(dtype)
+    if (
+        not holds(dtype, raw.dtype)
+        and not raw.is_meta
+        and wide.reshape(-1).tolist() != raw.reshape(-1).tolist()
+    ):
+        raise blend(DTypeError, ValueError)(
+            f"collate: field {name!r} of record {i}, {describe(raw)}, has values that {short_name(dtype)}, which the"
+            " other records need, cannot hold exactly. Convert the field yourself."
+        )
+    return wide
+
+
+def _padded(raws: list[torch.Tensor], name: str, pad: Any) -> torch.Tensor:
+    try:
+        filler = read_as([pad], raws[0].dtype).to(raws[0].device)[0]
+    except DTypeError as error:
+        raise type(error)(
+            f"collate: field {name!r}: {error} Give each field its own value, as in pad={{{name!r}: 0}}."
+        ) from None
+    shape = [max(sizes) for sizes in zip(*(raw.shape for raw in raws), strict=True)]
+    # Writing into one batch would copy its whole gradient once for each record, so tracked rows are made apart.
+    is_tracked = any(raw.requires_grad for raw in raws)
+    batch: Any = (
+        [filler.expand(shape).clone() for _ in raws]
+        if is_tracked
+        else filler.expand(len(raws), *shape).clone()
+    )
+    for i, raw in enumerate(raws):
+        batch[i][tuple(map(slice, raw.shape))] = raw
+    return torch.stack(batch) if is_tracked else batch

@@ -1,0 +1,257 @@
+"""From an annotation to the function that checks a value against it.
+
+A check takes a label, the value, the sizes bound so far, and a list for what must wait until all values are seen.
+It returns a fault or `None`, and uses nothing that torch.compile cannot trace.
+"""
+
+from __future__ import annotations
+
+import collections.abc as abc
+import typing
+from collections import deque
+from collections.abc import Callable, Sequence
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeAlias, get_args, get_origin
+
+import torch
+import typing_extensions
+
+from toro._contracts.hints import Resolver
+from toro._errors import ToroError, blend
+from toro._matching.matcher import Bound, Fault, Label, match
+from toro._matching.patterns import Pattern
+from toro._tensor.base import Base
+from toro._tensor.tensor import Tensor
+from toro.shapes import Shape
+
+Check: TypeAlias = Callable[[Label, Any, Bound, list[Any]], Fault | None]
+
+_UNIONS = (typing.Union, UnionType)
+_QUALIFIERS = (
+    typing.Final,
+    typing_extensions.Required,
+    typing_extensions.NotRequired,
+    typing_extensions.ReadOnly,
+)
+_ITERABLES = (list, deque, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable)
+_SEQUENCES = (list, tuple, deque, torch.nn.ParameterList, abc.Sequence, abc.ValuesView)
+_MAPPINGS = (dict, torch.nn.ParameterDict, abc.Mapping)
+
+
+class Builder:
+    """Builds the checks for the annotations of one function or class."""
+
+    def __init__(self, resolver: Resolver) -> None:
+        self._resolver = resolver
+        self._fields: dict[type, dict[str, Any] | None] = {}
+        self._unfinished: dict[type, list[tuple[str, Check]]] = {}
+
+    def build(self, hint: Any, where: str) -> Check | None:
+        """The check for `hint`, or `None` if it has no Shape where one can be checked."""
+        if not self._has_shape(hint, []):
+            return None
+        hint, shapes = _opened(hint)
+        origin, arguments = get_origin(hint) or hint, get_args(hint)
+        if origin in _UNIONS:
+            members = [m if m is NoneType or not shapes else Annotated[(m, *shapes)] for m in arguments]
+            return _union([(self._classes(member), self.build(member, where)) for member in members])
+        if shapes:
+            if hint is not Any and not (
+                isinstance(origin, type) and issubclass(origin, (Base, torch.Tensor))
+            ):
+                raise blend(ToroError, TypeError)(
+                    f"checked: {where}: a Shape describes a Tensor or a torch.Tensor, not {hint}."
+                )
+            return _all_of([_tensor(shape._pattern) for shape in shapes])
+        checks = [self.build(argument, where) for argument in _parts(hint)]
+        if origin is tuple and ... not in arguments:
+            return _fixed_tuple(checks)
+        if checks and checks[0] is not None:
+            return (
+                _each_value(checks[0])
+                if _is_mapping(origin)
+                else _each_item(checks[0], origin is abc.Iterable)
+            )
+        return self._record(origin)
+
+    def _record(self, cls: type) -> Check:
+        if cls in self._unfinished:
+            return _once_on_a_path(_fields(cls, self._unfinished[cls]))
+        checks = self._unfinished[cls] = []
+        for name, hint in (self._fields_of(cls) or {}).items():
+            if check := self.build(hint, f"{cls.__name__}.{name}"):
+                checks.append((name, check))
+        del self._unfinished[cls]
+        return _fields(cls, checks)
+
+    def _fields_of(self, cls: Any) -> dict[str, Any] | None:
+        if not isinstance(cls, type):
+            return None
+        if cls not in self._fields:
+            self._fields[cls] = self._resolver.fields(cls)
+        return self._fields[cls]
+
+    def _has_shape(self, hint: Any, visited: list[Any]) -> bool:
+        if any(hint is other for other in visited):
+            return False
+        visited.append(hint)
+        hint, shapes = _opened(hint)
+        parts = _parts(hint) or (self._fields_of(get_origin(hint) or hint) or {}).values()
+        return bool(shapes) or any(self._has_shape(part, visited) for part in parts)
+
+    def _classes(self, hint: Any) -> tuple[type, ...]:
+        """The classes by which a value is told to be meant for this member of a union."""
+        hint, shapes = _opened(hint)
+        origin = get_origin(hint) or hint
+        if origin in _UNIONS:
+            return tuple(cls for member in get_args(hint) for cls in self._classes(member))
+        if shapes or origin is Tensor or origin is torch.Tensor:
+            return (Base, torch.Tensor)
+        if typing_extensions.is_typeddict(origin):
+            return _MAPPINGS
+        if origin is Any or not isinstance(origin, type) or typing_extensions.is_protocol(origin):
+            return ()
+        # A Tensor can be iterated too, but is not what these stand for beside a Shape.
+        return _SEQUENCES if origin in (abc.Iterable, abc.Collection) else (origin,)
+
+
+def _opened(hint: Any) -> tuple[Any, list[Shape]]:
+    """The type under any aliases and wrappers, and the Shapes that annotate it."""
+    shapes = []
+    while True:
+        origin = get_origin(hint)
+        if origin is Annotated:
+            shapes += [extra for extra in hint.__metadata__ if isinstance(extra, Shape)]
+            hint = hint.__origin__
+        elif origin in _QUALIFIERS:
+            hint = get_args(hint)[0]
+        elif type(hint).__name__ == "TypeAliasType":
+            hint = hint.__value__
+        elif isinstance(hint, typing.NewType):
+            hint = hint.__supertype__
+        else:
+            return hint, shapes
+
+
+def _is_mapping(origin: Any) -> bool:
+    return isinstance(origin, type) and issubclass(origin, abc.Mapping)
+
+
+def _parts(hint: Any) -> Sequence[Any]:
+    """The annotations of what a union or a container holds."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin in _UNIONS or origin is tuple or origin in _ITERABLES:
+        return [argument for argument in arguments if argument is not ...]
+    return arguments[1:2] if _is_mapping(origin) and not typing_extensions.is_typeddict(origin) else ()
+
+
+def _wrong_type(label: Label, value: Any, wanted: str, bound: Bound) -> Fault:
+    return "type", (label, value, wanted), 0, bound
+
+
+def _tensor(pattern: Pattern) -> Check:
+    def check(label: Label, value: Any, bound: Bound, later: list[Any]) -> Fault | None:
+        if type(value) is Tensor or isinstance(value, Base):
+            return match(label, pattern, value.raw, bound, later)
+        if isinstance(value, torch.Tensor):
+            return match(label, pattern, value, bound, later)
+        return _wrong_type(label, value, "a tensor", bound)
+
+    return check
+
+
+def _all_of(checks: list[Check]) -> Check:
+    def check(label: Label, value: Any, bound: Bound, later: list[Any]) -> Fault | None:
+        for one in checks:
+            if fault := one(label, value, bound, later):
+                return fault
+        return None
+
+    return checks[0] if len(checks) == 1 else check
+
+
+def _each_item(inner: Check, may_be_lazy: bool) -> Check:
+    def check(label: Label, value: Any, bound: Bound, later: list[Any]) -> Fault | None:
+        if not isinstance(value, _SEQUENCES):
+            # Looking into an iterator would use it up.
+            return None if may_be_lazy else _wrong_type(label, value, "a list or a tuple", bound)
+        for i, item in enumerate(value):
+            if fault := inner((label, i, None), item, bound, later):
+                return fault
+        return None
+
+    return check
+
+
+def _each_value(inner: Check) -> Check:
+    def check(label: Label, value: Any, bound: Bound, later: list[Any]) -> Fault | None:
+        if not isinstance(value, _MAPPINGS):
+            return _wrong_type(label, value, "a dict", bound)
+        for key, item in value.items():
+            if fault := inner((label, key, None), item, bound, later):
+                return fault
+        return None
+
+    return check
+
+
+def _fixed_tuple(checks: list[Check | None]) -> Check:
+    def check(label: Label, value: Any, bound: Bound, later: list[Any]) -> Fault | None:
+        if not isinstance(value, (tuple, list)) or len(value) != len(checks):
+            return _wrong_type(label, value, f"a tuple of {len(checks)}", bound)
+        for i, inner in enumerate(checks):
+            if inner is not None and (fault := inner((label, i, None), value[i], bound, later)):
+                return fault
+        return None
+
+    return check
+
+
+def _fields(cls: type, checks: list[tuple[str, Check]]) -> Check:
+    by_key = typing_extensions.is_typeddict(cls)
+    wanted = f"a dict like {cls.__name__}" if by_key else f"of type {cls.__name__}"
+
+    def check(label: Label, value: Any, bound: Bound, later: list[Any]) -> Fault | None:
+        if not isinstance(value, _MAPPINGS if by_key else cls):
+            return _wrong_type(label, value, wanted, bound)
+        record: Any = value
+        for name, inner in checks:
+            if name in record if by_key else hasattr(record, name):
+                item = record[name] if by_key else getattr(record, name)
+                if fault := inner((label, name, record), item, bound, later):
+                    return fault
+        return None
+
+    return check
+
+
+def _once_on_a_path(inner: Check) -> Check:
+    """For a class that refers to itself, whose records may do so too."""
+
+    def check(label: Label, value: Any, bound: Bound, later: list[Any]) -> Fault | None:
+        above = label
+        while isinstance(above, tuple):
+            if above[2] is not None and above[2] is value:
+                return None
+            above = above[0]
+        return inner(label, value, bound, later)
+
+    return check
+
+
+def _union(members: list[tuple[tuple[type, ...], Check | None]]) -> Check:
+    shaped = [(classes, inner) for classes, inner in members if inner is not None]
+    free = tuple(cls for classes, inner in members if inner is None for cls in classes)
+    # Beside a member such as `float` or `Literal["all"]`, a value of an unknown class is not for toro to judge.
+    is_lenient = any(inner is None and classes != (NoneType,) for classes, inner in members)
+
+    def check(label: Label, value: Any, bound: Bound, later: list[Any]) -> Fault | None:
+        options = [inner for classes, inner in shaped if isinstance(value, classes)]
+        if isinstance(value, free) or (is_lenient and not options):
+            return None
+        if len(options) > 1:
+            later.append((options, label, value))
+            return None
+        return (options[0] if options else shaped[0][1])(label, value, bound, later)
+
+    return check

@@ -1,0 +1,1 @@
+"""A tensor's values in forms that other systems read: JSON, `TensorProto` and a hash."""

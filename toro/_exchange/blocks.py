@@ -1,0 +1,62 @@
+"""A tensor's values, a bounded block at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from toro._errors import DeviceError, DTypeError, ShapeError, blend
+from toro._explain import describe
+from toro._orders import reversed_axes
+
+
+def blocks(operation: str, raw: torch.Tensor, most: int, fortran: bool = False) -> Iterator[torch.Tensor]:
+    """The values in row-major or column-major order, as plain CPU vectors of at most `most` elements.
+
+    A block may be a view of `raw`. A tensor that has no such values is refused at once, not at the first block.
+    """
+    if raw.is_meta:
+        raise blend(DeviceError, RuntimeError)(f"{operation}: {describe(raw)} has no values.")
+    if raw.is_nested:
+        raise blend(ShapeError, RuntimeError)(
+            f"{operation}: {describe(raw)} has no one shape. Take its unbind()."
+        )
+    if raw.is_quantized:
+        raise blend(DTypeError, TypeError)(f"{operation}: {describe(raw)} is quantized. Dequantize it first.")
+    source = raw.detach()
+    if source.is_mkldnn or not source.dim():
+        source = source.to_dense()
+    elif source.layout is not torch.strided:
+        source = source.to_sparse_coo()
+        # A sparse tensor cannot swap a sparse axis with a dense one.
+        source = source.to_dense() if fortran and source.dense_dim() else source.coalesce()
+    return _split(reversed_axes(source) if fortran else source, most)
+
+
+def _split(source: torch.Tensor, most: int) -> Iterator[torch.Tensor]:
+    count = source.numel()
+    if count <= most:
+        if count:
+            yield source.to_dense().resolve_conj().resolve_neg().reshape(-1).cpu()
+    elif rows := most * len(source) // count:
+        for start in range(0, len(source), rows):
+            length = min(rows, len(source) - start)
+            part = (
+                source.narrow_copy(0, start, length) if source.is_sparse else source.narrow(0, start, length)
+            )
+            yield from _split(part, most)
+    else:
+        for row in range(len(source)):
+            yield from _split(source.select(0, row), most)
+
+
+def copy_of(block: torch.Tensor) -> torch.Tensor:
+    """A block in memory of its own, with each bool as 0 or 1, and complex numbers as pairs of floats.
+
+    Calling `numpy()` on a view instead would leave the user's tensor unable to resize.
+    """
+    if block.dtype == torch.bool:
+        return block.view(torch.uint8) != 0
+    copy = block.clone(memory_format=torch.contiguous_format)
+    return torch.view_as_real(copy).view(-1) if copy.is_complex() else copy

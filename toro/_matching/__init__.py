@@ -1,0 +1,1 @@
+"""The one matcher behind `expect`, `@checked` and pydantic's fields. It sees only shapes and dtypes."""

@@ -1,0 +1,155 @@
+"""From the axes that a user writes to the form that the matcher reads."""
+
+from __future__ import annotations
+
+import operator
+from types import EllipsisType
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+
+import torch
+
+from toro._errors import DTypeError, ShapeError, blend
+from toro._matching.formulas import Equation, names_in, parse
+
+Axis: TypeAlias = SupportsIndex | str | EllipsisType | None
+Kind: TypeAlias = torch.dtype | str | None
+
+_ALL = sorted({value for value in vars(torch).values() if type(value) is torch.dtype}, key=str)
+_KINDS = {
+    "float": tuple(dtype for dtype in _ALL if dtype.is_floating_point),
+    "int": tuple(dtype for dtype in _ALL if str(dtype).startswith(("torch.int", "torch.uint"))),
+    "complex": tuple(dtype for dtype in _ALL if dtype.is_complex),
+    "bool": (torch.bool,),
+}
+
+
+class Pattern(NamedTuple):
+    """A checked pattern, sorted by what each axis asks for. Axes after `...` are counted from the end.
+
+    It is plain data, which torch.compile can read wherever it finds it.
+    """
+
+    axes: tuple[Any, ...]
+    dtype: Kind
+    dtypes: tuple[torch.dtype, ...] | None
+    rank: int
+    is_open: bool
+    fixed: tuple[tuple[int, int], ...]
+    named: tuple[tuple[int, str], ...]
+    formulas: tuple[tuple[int, Equation], ...]
+    names: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return _written(self.axes)
+
+
+def pattern_of(written: tuple[Any, ...], dtype: Kind) -> Pattern:
+    """Read a pattern, or raise for the first entry that is no axis."""
+    axes, dtype = _spread(written, dtype)
+    gaps = [i for i, axis in enumerate(axes) if axis is ...]
+    if len(gaps) > 1:
+        raise blend(ShapeError, ValueError)(f"Shape: {_written(axes)} has more than one `...`.")
+    plain, fixed, named, formulas, names = [], [], [], [], []
+    for i, axis in enumerate(axes):
+        position = i - len(axes) if gaps and i > gaps[0] else i
+        text, meaning = _read(axis, axes)
+        plain.append(text)
+        names.extend(names_in(meaning))
+        if isinstance(meaning, tuple):
+            formulas.append((position, (text, meaning, tuple(names_in(meaning)))))
+        elif isinstance(meaning, str):
+            named.append((position, meaning))
+        elif meaning is not None:
+            fixed.append((position, meaning))
+    rank, is_open = len(axes) - len(gaps), len(gaps) == 1
+    return Pattern(
+        tuple(plain),
+        dtype,
+        _dtypes(dtype),
+        rank,
+        is_open,
+        tuple(fixed),
+        tuple(named),
+        tuple(formulas),
+        tuple(names),
+    )
+
+
+def _read(axis: Any, axes: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The plainest spelling of `axis`, and the size, name or formula that it asks for."""
+    size: Any
+    if axis is None or axis is ...:
+        return axis, None
+    if isinstance(axis, str):
+        size = parse(axis)
+        if size is None:
+            raise _bad_axis(axis, axes, ValueError, _cure(axis))
+        if not isinstance(size, int):
+            return "".join(axis.split()) if isinstance(size, tuple) else size, size
+    elif type(axis) is int or isinstance(axis, torch.SymInt):
+        size = axis
+    elif isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise _bad_axis(axis, axes, TypeError, "Use a whole number, a name in quotes, None or `...`.")
+    else:
+        size = operator.index(axis)
+    if size < 0:
+        raise _bad_axis(axis, axes, ValueError, "For any size, use None.")
+    return size, size
+
+
+def _spread(axes: tuple[Any, ...], dtype: Kind) -> tuple[tuple[Any, ...], Kind]:
+    """Take a dtype off the end of `axes`, and open a lone sequence, which as a Shape has a dtype too."""
+    dtypes = [dtype]
+    if axes and isinstance(axes[-1], torch.dtype):
+        dtypes.append(axes[-1])
+        axes = axes[:-1]
+    if len(axes) == 1 and isinstance(axes[0], (tuple, list)):
+        if type(axes[0]) not in (tuple, list, torch.Size):
+            dtypes.append(getattr(axes[0], "dtype", None))
+        axes = tuple(axes[0])
+    dtypes = [dtype for dtype in dtypes if dtype is not None]
+    if len(dtypes) > 1 and any(dtype != dtypes[0] for dtype in dtypes):
+        raise blend(DTypeError, TypeError)(f"Shape: the dtype is given twice: {dtypes[0]} and {dtypes[-1]}.")
+    return axes, dtypes[0] if dtypes else None
+
+
+def _dtypes(dtype: Kind) -> tuple[torch.dtype, ...] | None:
+    if dtype is None:
+        return None
+    if isinstance(dtype, torch.dtype):
+        return (dtype,)
+    if isinstance(dtype, str) and dtype in _KINDS:
+        return _KINDS[dtype]
+    raise blend(DTypeError, ValueError)(
+        f"Shape: dtype={dtype!r} is neither a dtype, such as toro.F32, nor a kind: {_written(tuple(_KINDS))[1:-1]}."
+    )
+
+
+def usual_dtype(kind: torch.dtype | str) -> torch.dtype:
+    """The dtype itself, or the one that torch gives Python's numbers of this kind."""
+    if isinstance(kind, torch.dtype):
+        return kind
+    real = torch.get_default_dtype()
+    if kind == "complex":
+        return torch.promote_types(real, torch.complex64)
+    return real if kind == "float" else torch.int64 if kind == "int" else torch.bool
+
+
+def _written(axes: tuple[Any, ...]) -> str:
+    parts = ["..." if axis is ... else f'"{axis}"' if isinstance(axis, str) else repr(axis) for axis in axes]
+    return f"[{', '.join(parts)}]"
+
+
+def _bad_axis(axis: Any, axes: tuple[Any, ...], standard: type[Exception], cure: str) -> ShapeError:
+    return blend(ShapeError, standard)(
+        f"Shape: in {_written(axes)}, {_written((axis,))[1:-1]} is not an axis. {cure}"
+    )
+
+
+def _cure(text: str) -> str:
+    words = tuple(text.replace(",", " ").split())
+    if len(words) > 1 and all(word.isalnum() or word.isidentifier() for word in words):
+        return f"Give each axis by itself: {_written(words)[1:-1]}."
+    if text == "..." or (text.startswith("*") and text[1:].isidentifier()):
+        return "For any number of axes, write `...` without quotes."
+    return "A string holds one name, or names and whole numbers joined by + - * // and brackets."
