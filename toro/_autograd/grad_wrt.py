@@ -9,10 +9,10 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
 from toro import _torch_private
-from toro._autograd.nodes import inputs_of, leading_to, node_of, reachable
 from toro._autograd.trees import leaves, map_paths, sketch
 from toro._errors import GradError, blend
 from toro._explain import describe, explain
+from toro._nodes import inputs_of, leading_to, node_of, reachable
 from toro._tensor.base import unwrap, wrap_one
 from toro._tensor.modules import refuse_hidden_tensors
 

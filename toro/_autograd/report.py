@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from toro._autograd.table import Table
 from toro._autograd.trees import leaves, named_tensors, sketch
 from toro._errors import ShapeError, ToroError, blend
 from toro._explain import describe
+from toro._table import Table
 from toro._tensor.base import unwrap
 
 Status = Literal["ok", "missing", "zero", "not finite"]

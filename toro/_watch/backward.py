@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from toro._autograd.nodes import inputs_of, reachable
 from toro._errors import GradError, blend
+from toro._nodes import inputs_of, notes_of, reachable
 from toro._operations import is_pointwise
 from toro._torch_private import saved_tensors, unobserved
 from toro._watch.faults import at_fault, first_fault
@@ -33,17 +33,14 @@ def label(results: Sequence[torch.Tensor], earlier: set[Node | None], name: str,
     """Note the forward operation on each node that it made: those from `results` back to `earlier`."""
 
     def is_new(node: Node | None) -> bool:
-        return (
-            node is not None
-            and node not in earlier
-            and bool(node.next_functions)
-            and _KEY not in node.metadata
-        )
+        if node is None or node in earlier or not node.next_functions:
+            return False
+        return _KEY not in notes_of(node)
 
     for root in map(node_of, results):
         if root is not None and is_new(root):
             for node in reachable(root, lambda node: list(filter(is_new, inputs_of(node)))):
-                node.metadata[_KEY] = (name, origin)
+                notes_of(node)[_KEY] = (name, origin)
 
 
 @contextlib.contextmanager
@@ -52,7 +49,7 @@ def watching(roots: Sequence[torch.Tensor], record: Callable[[Step], None], chec
     nodes: dict[Node, Any] = {}
     for root in map(node_of, roots):
         if root is not None and root not in nodes:
-            nodes |= reachable(root, lambda node: [after for after in inputs_of(node) if after not in nodes])
+            nodes.update(reachable(root, lambda node: [x for x in inputs_of(node) if x not in nodes]))
     with contextlib.ExitStack() as hooks:
         for node in nodes:
             if node.next_functions:
@@ -77,7 +74,7 @@ class _Probe:
             return
         with unobserved():
             seconds = clock(results) - self.began
-            name, origin = self.node.metadata.get(_KEY, (None, _UNKNOWN))
+            name, origin = notes_of(self.node).get(_KEY, (None, _UNKNOWN))
             step = step_of(self.node.name(), shapes(inputs), results, seconds, origin, backward=True)
             self.record(step)
             if self.check and (step.nan or step.inf):

@@ -11,8 +11,8 @@ import torch
 from torch.autograd.graph import Node
 
 from toro import _torch_private
-from toro._autograd.nodes import label_of, node_of, reachable
 from toro._dtypes import short_name
+from toro._nodes import label_of, node_of, reachable
 
 _MOST_SHAPES = 3
 

@@ -16,17 +16,20 @@ def node_of(tensor: torch.Tensor) -> Node:
     return tensor.grad_fn or torch.autograd.graph.get_gradient_edge(tensor).node
 
 
+def notes_of(node: Node) -> dict[str, Any]:
+    """A dict that lives as long as `node`."""
+    return node.metadata  # type: ignore[return-value]
+
+
 def label(tensor: torch.Tensor, name: str) -> None:
     """Have the operation that made `tensor` drawn under `name`."""
     if not torch.compiler.is_dynamo_compiling() and tensor.grad_fn is not None:
-        notes: Any = tensor.grad_fn.metadata
-        notes[_LABEL] = name
+        notes_of(tensor.grad_fn)[_LABEL] = name
 
 
 def label_of(node: Node) -> str | None:
     """The name of the link or the custom rule that `node` belongs to."""
-    notes: Any = node.metadata
-    return node.toro_rule.name if hasattr(node, "toro_rule") else notes.get(_LABEL)  # type: ignore[no-any-return]
+    return node.toro_rule.name if hasattr(node, "toro_rule") else notes_of(node).get(_LABEL)  # type: ignore[no-any-return]
 
 
 def inputs_of(node: Node) -> list[Node]:
