@@ -29,7 +29,7 @@ def label(tensor: torch.Tensor, name: str) -> None:
 
 def label_of(node: Node) -> str | None:
     """The name of the link or the custom rule that `node` belongs to."""
-    return node.toro_rule.name if hasattr(node, "toro_rule") else notes_of(node).get(_LABEL)  # type: ignore[no-any-return]
+    return node.toro_rule.name if hasattr(node, "toro_rule") else notes_of(node).get(_LABEL)
 
 
 def inputs_of(node: Node) -> list[Node]:
