@@ -12,11 +12,11 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 from numpy.lib import format as numpy_format
-from zlib_ng.zlib_ng import crc32
 
 from toro._dtypes import short_name
 from toro._storage.archive import LONE_NAME, Archive, Span, Stored, Unreadable
 from toro._storage.blob import Blob
+from toro._storage.checksums import crc32
 from toro._storage.failures import Unsavable, damaged, format_error, truncated
 from toro._storage.formats.writer import Writer, copy_out
 from toro._storage.memory import chunks, require_values

@@ -12,13 +12,13 @@ import math
 from typing import Any, BinaryIO
 
 import torch
-from zlib_ng.zlib_ng import crc32
 
 from toro._dtypes import short_name
 from toro._errors import FormatError
 from toro._storage import manifest
 from toro._storage.archive import Archive, Span, Stored
 from toro._storage.blob import Blob
+from toro._storage.checksums import crc32
 from toro._storage.failures import Unsavable, damaged, format_error, truncated
 from toro._storage.formats.writer import Writer, copy_out
 from toro._storage.memory import chunks

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from zlib_ng.zlib_ng import crc32
-
+from toro._storage.checksums import crc32
 from toro._storage.progress import Progress
 
 

@@ -11,11 +11,10 @@ import struct
 import zipfile
 import zlib
 
-from zlib_ng.zlib_ng import crc32
-
 from toro._storage import manifest
 from toro._storage.archive import Span
 from toro._storage.blob import Blob, Cursor
+from toro._storage.checksums import crc32
 from toro._storage.failures import damaged, format_error, truncated
 
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
