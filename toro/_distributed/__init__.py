@@ -1,0 +1,1 @@
+"""Tensors that are spread over processes, and keeping those processes in step."""

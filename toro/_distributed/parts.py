@@ -1,0 +1,89 @@
+"""What one process can tell of a distributed tensor by itself. Nothing here starts a collective."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+
+from toro._dtypes import short_name
+from toro._errors import DeviceError, blend
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def is_distributed(value: object) -> TypeGuard[DTensor]:
+    """Whether `value` is a DTensor, told without the half second that importing the class takes."""
+    return isinstance(value, torch.Tensor) and hasattr(type(value), "full_tensor")
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """The values that this process holds, untracked. A tensor that is not distributed is its own part."""
+    if not is_distributed(tensor):
+        return tensor
+    with torch.no_grad():
+        local: Any = tensor.to_local()
+    # The result of a collective arrives in the background. This process has already done its share of it.
+    return (local.wait() if hasattr(local, "wait") else local).detach()  # type: ignore[no-any-return]
+
+
+def is_member(tensor: DTensor) -> bool:
+    """Whether this process is in the tensor's mesh."""
+    return tensor.device_mesh.get_coordinate() is not None
+
+
+def is_partial(tensor: DTensor) -> bool:
+    """Whether the processes hold terms of a sum, or the like, that has yet to be taken."""
+    return any(placement.is_partial() for placement, _ in _over_several(tensor))
+
+
+def is_whole_here(tensor: DTensor) -> bool:
+    """Whether this process holds all of the values."""
+    return is_member(tensor) and all(placement.is_replicate() for placement, _ in _over_several(tensor))
+
+
+def is_one_block(tensor: DTensor) -> bool:
+    """Whether each part is a plain slice of the whole. Reshaping a sharded axis can interleave the parts."""
+    pairs: list[tuple[Any, int]] = list(zip(tensor.placements, tensor.device_mesh.shape, strict=True))
+    for i, (placement, _) in enumerate(pairs):
+        if hasattr(placement, "split_factor"):
+            # FSDP over tensor parallelism: the later cuts of the same axis undo the interleaving.
+            later = [size for other, size in pairs[i + 1 :] if getattr(other, "dim", None) == placement.dim]
+            if placement.split_factor != math.prod(later):
+                return False
+    return True
+
+
+def _over_several(tensor: DTensor) -> list[tuple[Any, int]]:
+    pairs = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    return [(placement, size) for placement, size in pairs if size > 1]
+
+
+def spread(tensor: DTensor) -> str:
+    """Such as `sharded on axis 0 over 2 ranks`."""
+    words = []
+    for placement, size in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
+        if placement.is_replicate():
+            how = "replicated"
+        elif placement.is_partial():
+            how = f"a pending {getattr(placement, 'reduce_op', 'reduction')}"
+        else:
+            how = f"sharded on axis {getattr(placement, 'dim', '?')}"
+        words.append(f"{how} over {size} rank{'s' * (size != 1)}")
+    return " and ".join(words)
+
+
+def whole_here(tensor: torch.Tensor, operation: str) -> torch.Tensor:
+    """All of the values, if this process has them. torch's `item` would pass off one rank's term as the sum."""
+    if not is_distributed(tensor):
+        return tensor
+    if is_whole_here(tensor):
+        return local_part(tensor)
+    subject = f"{operation}: {short_name(tensor.dtype)}{list(tensor.shape)} is {spread(tensor)}"
+    if not is_member(tensor):
+        raise blend(DeviceError, RuntimeError)(f"{subject}, and this rank is not one of them.")
+    raise blend(DeviceError, RuntimeError)(
+        f"{subject}, so this rank does not have its values. Call .unshard() first, on every rank."
+    )
