@@ -428,3 +428,11 @@ def test_the_suggested_rename_for_a_foreign_prefix_works(tmp_path, longer):
 @pytest.mark.parametrize("ignore", [3, re.compile("head"), [re.compile("head")]])
 def test_what_is_not_a_glob_is_named(saved, ignore):
     refused(network(), saved(network()), ToroError, "ignore takes globs", ignore=ignore)
+
+
+@pytest.mark.parametrize("wide", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("narrow", [torch.float32, torch.bfloat16, torch.int64])
+def test_values_widen_to_double_precision(narrow, wide):
+    model = {"w": torch.zeros(2, dtype=wide)}
+    toro.load_into(model, {"w": torch.tensor([1, -3], dtype=narrow)})
+    assert model["w"].tolist() == [1, -3]

@@ -37,7 +37,7 @@ class Stored:
 
     dtype: torch.dtype
     shape: Sequence[int]
-    data: Span | torch.Tensor
+    data: Span | Pieces | torch.Tensor
     """Where it lies, or the tensor itself if its format had to be read at once."""
     strides: Sequence[int] | None = None
     """`None` when it is row-major and fills its span."""
@@ -48,6 +48,13 @@ class Stored:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(slots=True, eq=False)
+class Pieces:
+    """The blocks in which several processes saved one tensor, each after the position of its first value."""
+
+    blocks: list[tuple[tuple[int, ...], Stored]]
 
 
 @dataclass(slots=True)

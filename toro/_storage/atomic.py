@@ -47,6 +47,10 @@ class Staging:
         self._partial: list[str] = []
 
     def __enter__(self) -> Staging:
+        self.make_folder()
+        return self
+
+    def make_folder(self) -> None:
         folder = self.folder
         # On Windows even the root may be missing: a drive that is not there.
         while not os.path.lexists(folder) and folder not in self._made:
@@ -58,15 +62,14 @@ class Staging:
             for made in self._made:
                 sync_folder(os.path.dirname(made))
         except BaseException:
-            self._undo()
+            self.undo()
             raise
-        return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         if kind is not None:
-            self._undo()
+            self.undo()
 
-    def _undo(self) -> None:
+    def undo(self) -> None:
         for path in self._partial:
             with contextlib.suppress(OSError):
                 os.unlink(path)

@@ -35,4 +35,9 @@ def choose(names: Iterable[str], place: str) -> str:
             raise format_error(f"{place} holds several files of weights. Name one of {listing(found)}.")
     if any(map(_SHARD.search, files)):
         raise format_error(f"{place} holds shards, but not the index that lists them.")
+    if any(name.endswith(".distcp") for name in files):
+        raise format_error(
+            f"{place} was written by torch.distributed.checkpoint, whose .metadata is a pickle that could run"
+            " code, so toro does not open it. In the program that made it, call toro.save_checkpoint."
+        )
     raise format_error(f"{place} holds no file of weights ({', '.join(SUFFIXES)}).")

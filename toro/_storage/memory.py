@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
+from toro._distributed.parts import is_distributed, spread
 from toro._storage.failures import Unsavable
 
 # Small enough that a checksum and a system call share one trip through the processor's cache.
@@ -81,7 +82,12 @@ def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def tie_of(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are the same view of the same memory."""
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+    if (
+        tensor.layout is not torch.strided
+        or tensor.is_quantized
+        or tensor.is_nested
+        or is_distributed(tensor)
+    ):
         return id(tensor)
     address = tensor.data_ptr()
     if not address:
@@ -96,6 +102,11 @@ def require_values(name: str, tensor: torch.Tensor) -> None:
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
         if torch.nn.parameter.is_lazy(tensor):
             raise Unsavable(f"{name!r} belongs to a lazy module and has no values yet. Run the model once")
+        if is_distributed(tensor):
+            raise Unsavable(
+                f"{name!r} is {spread(tensor)}. Call .unshard() on every rank and save on one,"
+                " or call toro.save_checkpoint on every rank"
+            )
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Unsavable(f"{name!r} is a {kind.__name__}. Convert it to a plain tensor")
     if tensor.is_meta:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import time
@@ -33,11 +34,11 @@ def _is_watched() -> bool:
 class Progress:
     """Counts bytes, and shows the count on a terminal or in a notebook once a second has passed."""
 
-    def __init__(self, verb: str, name: str, total: int) -> None:
+    def __init__(self, verb: str, name: str, total: int, quiet: bool = False) -> None:
         self._label = f"{verb} {os.path.basename(name)[-30:]}"
         self._total = max(total, 1)
         self._done = 0
-        self._next = time.monotonic() + _QUIET_SECONDS
+        self._next = math.inf if quiet else time.monotonic() + _QUIET_SECONDS
         self._drawn = 0
 
     def __enter__(self) -> Progress:

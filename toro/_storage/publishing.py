@@ -14,21 +14,30 @@ from toro._storage.formats.writer import Writer
 from toro._storage.progress import Progress
 
 
-def publish(path: str, files: dict[str, Writer], index_text: bytes | None = None) -> None:
+def existing_status(path: str) -> os.stat_result | None:
+    """The status of the file or index that a save to `path` replaces. Raises where an ordinary write would."""
+    existing = [atomic.replaceable(file) for file in (path, path + index.SUFFIX) if os.path.exists(file)]
+    return existing[0] if existing else None
+
+
+def publish(
+    path: str, files: dict[str, Writer], index_text: bytes | None = None, ready: dict[str, str] | None = None
+) -> None:
     """Write the one file `path`, or shards beside it and their index. `path` is absolute and has no links.
 
     Readers prefer `path` to its index, so at each step one whole version is in force.
+    `ready` has further shards, which other processes have staged, each with its temporary path.
     """
     folder, index_path = os.path.dirname(path), path + index.SUFFIX
     entry = path if index_text is None else index_path
-    existing = [atomic.replaceable(file) for file in (path, index_path) if os.path.exists(file)]
-    like = existing[0] if existing else None
+    like = existing_status(path)
     total = sum(writer.nbytes for writer in files.values())
     with atomic.Staging(folder) as staging, Progress("Saving", path, total) as progress:
         staged = {
             os.path.join(folder, name): staging.stage(functools.partial(_write, writer, progress), like)
             for name, writer in files.items()
         }
+        staged |= {os.path.join(folder, name): partial for name, partial in (ready or {}).items()}
         new = staged.pop(path) if index_text is None else staging.stage(lambda f: f.write(index_text), like)
         with atomic.locked(folder):
             old_shards = _named_by(index_path)

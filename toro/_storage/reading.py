@@ -6,16 +6,16 @@ import functools
 import operator
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from toro._devices import Cpu
-from toro._storage.archive import Span, Stored, Unreadable
+from toro._storage.archive import Pieces, Span, Stored, Unreadable
 from toro._storage.blob import Blob, DiskBlob
+from toro._storage.checksums import crc32, crc32_combine
 from toro._storage.failures import damaged, format_error
 from toro._storage.formats.zip_reading import ZIP_ERRORS
 from toro._storage.memory import CHUNK, bytes_of, prefer_huge_pages
@@ -30,6 +30,14 @@ _MOST_THREADS = 4
 
 # Spans, and the tensor that each one fills. Without a tensor it is only checked.
 Jobs = dict[Span, torch.Tensor | None]
+
+
+class Block(NamedTuple):
+    """The values of `stored` from `starts` on, and the view that they fill."""
+
+    stored: Stored
+    starts: Sequence[int]
+    into: torch.Tensor
 
 
 def read_tree(
@@ -48,7 +56,29 @@ def read_tree(
 
 def check_tree(tree: Any, name: str) -> None:
     """Raise if the data of a tensor in `tree` does not match its checksum. Nothing is kept in memory."""
-    check_spans({stored.data: None for stored in _stored_in(tree) if isinstance(stored.data, Span)}, name)
+    held = [stored.data for stored in _stored_in(tree)]
+    held += [piece.data for data in held if isinstance(data, Pieces) for _, piece in data.blocks]
+    check_spans({data: None for data in held if isinstance(data, Span)}, name)
+
+
+def window(tensor: torch.Tensor, starts: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
+    return tensor[tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))]
+
+
+def read_blocks(blocks: list[Block], name: str) -> None:
+    with Progress("Loading", name, sum(stored.nbytes for stored in {b.stored for b in blocks})) as progress:
+        _fill(blocks, True, progress)
+
+
+def _fill(blocks: list[Block], verify: bool, progress: Progress) -> None:
+    """Each stored tensor is read whole, as its checksum covers all of it, but only a batch is held at a time."""
+    uses: dict[Stored, list[Block]] = defaultdict(list)
+    for block in blocks:
+        uses[block.stored].append(block)
+    for batch in _batches(list(uses)):
+        for stored, tensor in zip(batch, _read(batch, False, verify, progress), strict=True):
+            for _, starts, into in uses[stored]:
+                into.copy_(window(tensor, starts, into.shape))
 
 
 def check_spans(spans: Iterable[Span], name: str) -> None:
@@ -86,8 +116,13 @@ def _read(wanted: list[Stored], mmap: bool, verify: bool, progress: Progress) ->
     owners: dict[Span, torch.Tensor] = {}
     jobs: Jobs = {}
     tensors = []
+    blocks: list[Block] = []
     for stored in wanted:
         span = stored.data
+        if isinstance(span, Pieces):
+            tensors.append(torch.empty(stored.shape, dtype=stored.dtype, device=Cpu))
+            blocks += [Block(p, [0] * len(at), window(tensors[-1], at, p.shape)) for at, p in span.blocks]
+            continue
         if not isinstance(span, Span):
             tensors.append(span)
             continue
@@ -104,6 +139,8 @@ def _read(wanted: list[Stored], mmap: bool, verify: bool, progress: Progress) ->
         storage = owners[span].untyped_storage()
         tensors.append(view.set_(storage, stored.start, stored.shape, stored.strides or ()))
     _run(jobs, verify, progress)
+    if blocks:
+        _fill(blocks, verify, progress)
     for stored, tensor in zip(wanted, tensors, strict=True):
         if stored.swapped:
             tensor.untyped_storage().byteswap(tensor.dtype)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -31,23 +32,34 @@ def save_tree(
     fortran_order: bool = False,
 ) -> None:
     """Save a tensor, or dicts, lists and tuples of tensors and plain values, in the format of the suffix."""
-    if not isinstance(path, (str, bytes, os.PathLike)):
-        raise blend(ToroError, TypeError)(f"save: the path is a str or a Path, not {type(path).__name__}.")
-    given = os.fsdecode(path)
+    given, target = resolve(path)
     limit = None if max_shard_size is None else parse_size(max_shard_size)
-    target = os.path.realpath(os.path.expanduser(given))
-    try:
-        suffix = _suffix(given)
+    with failing_as(given):
+        suffix = _suffix(given) if limit is None else shard_suffix(given)
         entries = _checked_metadata(metadata)
         if fortran_order and suffix not in (".npy", ".npz"):
             raise Unsavable("only .npy and .npz have a Fortran order")
         plan = None if limit is None else _plan_shards(tree, target, suffix, entries, limit)
         if plan is None:
             plan = {os.path.basename(target): _prepare(tree, suffix, entries, bool(fortran_order))}, None
+        publish(target, *plan)
+
+
+def resolve(path: Any) -> tuple[str, str]:
+    """The path as it was given, and as an absolute one without links."""
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise blend(ToroError, TypeError)(f"save: the path is a str or a Path, not {type(path).__name__}.")
+    given = os.fsdecode(path)
+    return given, os.path.realpath(os.path.expanduser(given))
+
+
+@contextlib.contextmanager
+def failing_as(given: str) -> Iterator[None]:
+    """Make the errors of a save name the path that the user gave."""
+    try:
+        yield
     except Unsavable as reason:
         raise format_error(f"cannot save {given}: {reason}.") from None
-    try:
-        publish(target, *plan)
     except OSError as error:
         if error.errno is None:
             raise
@@ -77,6 +89,13 @@ def _suffix(path: str) -> str:
         if path.lower().endswith(suffix):
             return suffix
     raise Unsavable(f"the file name must end in the suffix of a format: {', '.join(folders.SUFFIXES)}")
+
+
+def shard_suffix(path: str) -> str:
+    suffix = _suffix(path)
+    if suffix in (".npy", ".npz"):
+        raise Unsavable("numpy's formats have no shards. Save to .safetensors")
+    return suffix
 
 
 def _checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
@@ -120,8 +139,6 @@ def _plan_shards(
     tree: torch.Tensor | dict[Any, Any], target: str, suffix: str, metadata: dict[str, str], limit: int
 ) -> tuple[dict[str, Writer], bytes | None] | None:
     """The shards and their index, or `None` if everything fits in one file."""
-    if suffix in (".npy", ".npz"):
-        raise Unsavable("numpy's formats have no shards. Save to .safetensors")
     flat = manifest.flatten(_named(tree))
     groups: list[dict[str, torch.Tensor]] = []
     total = filled = 0
@@ -137,16 +154,30 @@ def _plan_shards(
     if len(groups) < 2:
         return None
     save_id = os.urandom(8).hex()
-    stem = os.path.splitext(os.path.basename(target))[0].lstrip(".")
-    stem = "".join(letter if letter.isprintable() and letter not in "\\:" else "_" for letter in stem)
     files: dict[str, Writer] = {}
     weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
-        name = f"{stem}-{save_id}-{number:05d}-of-{len(groups):05d}{suffix}"
-        notes = {manifest.SAVE_ID: save_id, manifest.SHARD: f"{number} of {len(groups)}"}
-        if suffix == ".safetensors":
-            files[name] = safetensors.prepare(manifest.Flat(group, notes), metadata)
-        else:
-            files[name] = pt_writing.prepare(group, notes | metadata)
+        name, writer = prepare_shard(group, target, suffix, metadata, save_id, number, len(groups))
+        files[name] = writer
         weight_map |= dict.fromkeys(group, name)
     return files, Index(weight_map, {manifest.SAVE_ID: save_id, **flat.notes}).encode(total)
+
+
+def prepare_shard(
+    tree: dict[Any, Any],
+    target: str,
+    suffix: str,
+    metadata: dict[str, str],
+    save_id: str,
+    number: int,
+    count: int,
+) -> tuple[str, Writer]:
+    """The file name and the writer of one shard of a save to `target`."""
+    stem = os.path.splitext(os.path.basename(target))[0].lstrip(".")
+    stem = "".join(letter if letter.isprintable() and letter not in "\\:" else "_" for letter in stem)
+    name = f"{stem}-{save_id}-{number:05d}-of-{count:05d}{suffix}"
+    notes = {manifest.SAVE_ID: save_id, manifest.SHARD: f"{number} of {count}"}
+    if suffix != ".safetensors":
+        return name, pt_writing.prepare(tree, notes | metadata)
+    flat = manifest.flatten(tree)
+    return name, safetensors.prepare(manifest.Flat(flat.tensors, notes | flat.notes), metadata)

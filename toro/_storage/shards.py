@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from toro._storage import manifest
+from toro._storage import manifest, pieces
 from toro._storage.archive import Archive
 from toro._storage.blob import Blob
 from toro._storage.failures import format_error
@@ -28,9 +28,11 @@ def open_shards(
     index: Index, name: str, fetch: Callable[[str], Blob], keys: Sequence[Any] | None, verify: bool
 ) -> Archive:
     """Open the shards that hold `keys`, or all of them. `fetch` opens a shard by its name in the index."""
-    tree = manifest.unflatten({key: _Listed(key) for key in index.weight_map}, index.notes, name)
+    in_pieces = pieces.is_in_pieces(index.notes)
+    names = {key: _Listed(key) for key in index.weight_map}
+    tree = {} if in_pieces else manifest.unflatten(names, index.notes, name)
     needed = index.shards
-    if keys is not None:
+    if keys is not None and not in_pieces:
         tree = select(tree, keys, name)
         listed = [leaf.name for leaf in leaves(tree).values() if type(leaf) is _Listed]
         needed = list(dict.fromkeys(index.weight_map[key] for key in listed))
@@ -56,7 +58,9 @@ def open_shards(
                 blob.close()
         if verify:
             _require_one_save(index, name, list(parts.values()))
-        tree = map_leaves(tree, find)
+        tree = pieces.joined(index, parts, name) if in_pieces else map_leaves(tree, find)
+        if keys is not None and in_pieces:
+            tree = select(tree, keys, name)
         on_failure.pop_all()
     if keys is None and not index.notes:
         # transformers loads all that the shards hold, whether the index lists it or not.

@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from toro._distributed.parts import local_part
 from toro._dtypes import short_name
 from toro._errors import DTypeError, blend
 
@@ -21,7 +22,7 @@ def require_castable(values: torch.Tensor, dtype: torch.dtype, subject: str) -> 
         return
     opening = f"{subject} is {short_name(values.dtype)}, and"
     try:
-        lost = _first_loss(values.detach(), dtype)
+        lost = _first_loss(local_part(values).detach(), dtype)
     except (RuntimeError, TypeError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
@@ -57,6 +58,6 @@ def _lost(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return (cast.double() != wide) | (cast.to(values.dtype) != values)
     # Some 8-bit floats have no infinity, and saturate or turn to NaN instead.
     info, result = torch.finfo(dtype), cast.double()
-    step = 2.0 ** math.floor(math.log2(info.max)) * info.eps
+    step = math.ldexp(info.eps, math.frexp(info.max)[1] - 1)
     beyond = (wide.abs() - info.max > step / 2) | ~result.isfinite()
     return beyond & (result != wide) & ~wide.isnan()

@@ -8,17 +8,25 @@ from typing import Any, Protocol
 
 import torch
 
-from toro._errors import ShapeError, ToroError, blend
+from toro._distributed.agreement import agreed, is_in_group, require_group
+from toro._distributed.parts import is_distributed
+from toro._errors import ToroError, blend
 from toro._storage.failures import damaged, format_error, listing
-from toro._storage.memory import tie_of
 from toro._storage.reading import read_tree
 from toro._storage.saving import save_tree
 from toro._storage.sources import open_source
 from toro._storage.tree import leaves
 from toro._weights import random_state
-from toro._weights.casting import require_castable
 from toro._weights.filling import Target
-from toro._weights.matching import WRAPPERS, without_wrappers
+from toro._weights.joint_loading import fingerprint, require_one_version
+from toro._weights.matching import WRAPPERS
+from toro._weights.optimizers import (
+    describe_parameters,
+    distribute,
+    misfit,
+    parameters_of,
+    require_same_parameters,
+)
 from toro._weights.state import plain, wrapped
 
 _OWN = "__toro__"
@@ -52,15 +60,26 @@ def write(path: Any, model: Any, optimizer: Any, scheduler: Any, extra: dict[str
         if holder is not None:
             tree[part], own[part] = holder.state_dict(), type(holder).__name__
     if optimizer is not None:
-        own["parameters"] = _describe_parameters(optimizer, target)
-    save_tree(plain({**tree, **extra, _OWN: own}, "save_checkpoint"), path)
+        own["parameters"] = describe_parameters(optimizer, target)
+    tree = plain({**tree, **extra}, "save_checkpoint")
+    if not any(map(is_distributed, leaves(tree).values())):
+        save_tree({**tree, _OWN: own}, path)
+        return
+    require_group("save_checkpoint")
+    from toro._weights.joint_saving import save_together
+
+    del own["random"]
+    save_together({**tree, _OWN: {**own, "ranks": random_state.capture_all_ranks()}}, path)
 
 
 def restore(source: Any, model: Any, optimizer: Any, scheduler: Any) -> dict[str, Any]:
     _require_kinds("load_checkpoint", optimizer, scheduler)
     target = None if model is None else Target(model, "load_checkpoint")
-    with open_source(source) as archive:
+    parameters = [] if optimizer is None else parameters_of(optimizer)
+    together = bool(target and target.is_distributed) or any(map(is_distributed, parameters))
+    with agreed(together) as step, open_source(source) as archive:
         file, rest = archive.name, dict(archive.tree)
+        step.mine = together and (file, fingerprint(archive))
         own = _own_part(read_tree(rest.pop(_OWN, None), file), file)
         parts = _take_parts(rest, is_toros=bool(own))
         for part, holder in (("model", model), ("optimizer", optimizer), ("scheduler", scheduler)):
@@ -69,27 +88,34 @@ def restore(source: Any, model: Any, optimizer: Any, scheduler: Any) -> dict[str
                 raise format_error(f"{file} has no {part} state. It holds {listing([*parts, *rest])}.{cure}")
         plan = target and target.plan(parts["model"], file)
         for part, holder in (("optimizer", optimizer), ("scheduler", scheduler)):
-            if holder is not None:
-                if own.get(part, type(holder).__name__) != type(holder).__name__:
-                    raise _misfit(file, f"its {part} is {own[part]}, not {type(holder).__name__}")
-                parts[part] = read_tree(parts[part], file)
+            if holder is not None and own.get(part, type(holder).__name__) != type(holder).__name__:
+                raise misfit(file, f"its {part} is {own[part]}, not {type(holder).__name__}")
+        if optimizer is not None:
+            if together:
+                distribute(optimizer, parts["optimizer"], file)
+            parts["optimizer"] = read_tree(parts["optimizer"], file)
+            require_same_parameters(optimizer, parts["optimizer"], own.get("parameters"), target, file)
+        if scheduler is not None:
+            parts["scheduler"] = read_tree(parts["scheduler"], file)
         extras = wrapped(read_tree(rest, file))
-    if optimizer is not None:
-        _require_same_parameters(optimizer, parts["optimizer"], own.get("parameters"), target, file)
+    require_one_version(step.everyones, "load_checkpoint")
 
     with contextlib.ExitStack() as undo:
-        if own:
-            undo.callback(random_state.restore, random_state.capture())
-            _restore_random(own, file)
-        if optimizer is not None:
-            # Loading replaces these two attributes, and leaves the old objects as they were.
-            undo.callback(vars(optimizer).update, state=optimizer.state, param_groups=optimizer.param_groups)
-            optimizer.load_state_dict(parts["optimizer"])
-        if scheduler is not None:
-            undo.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
-            scheduler.load_state_dict(parts["scheduler"])
+        with agreed(together):
+            if own:
+                undo.callback(random_state.restore, random_state.capture())
+                _restore_random(own, file, together)
+            if optimizer is not None:
+                # Loading replaces these two attributes, and leaves the old objects as they were.
+                undo.callback(
+                    vars(optimizer).update, state=optimizer.state, param_groups=optimizer.param_groups
+                )
+                optimizer.load_state_dict(parts["optimizer"])
+            if scheduler is not None:
+                undo.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
+                scheduler.load_state_dict(parts["scheduler"])
         if target and plan:
-            target.apply(plan, undo.pop_all)
+            target.apply(plan, undo.pop_all, together)
         undo.pop_all()
     return extras
 
@@ -129,60 +155,12 @@ def _take_parts(tree: dict[Any, Any], is_toros: bool) -> dict[str, Any]:
     return parts
 
 
-def _restore_random(own: dict[str, Any], file: str) -> None:
+def _restore_random(own: dict[str, Any], file: str, together: bool) -> None:
     try:
-        random_state.restore(own["random"])
-    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        if "ranks" in own or together:
+            rank = torch.distributed.get_rank() if is_in_group() else 0
+            random_state.restore_for_rank(own.get("ranks") or [own["random"]], rank)
+        else:
+            random_state.restore(own["random"])
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise format_error(f"{file} holds a random state that cannot be restored here ({error}).") from error
-
-
-def _parameters(optimizer: Any) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _describe_parameters(optimizer: Any, target: Target | None) -> list[list[Any]]:
-    """The name in the model, or `None`, and then the sizes of each parameter, in the optimizer's order."""
-    names: dict[Any, str] = {}
-    for name, slot in target.slots.items() if target else ():
-        if isinstance(slot, torch.Tensor) and not torch.nn.parameter.is_lazy(slot):
-            names[tie_of(slot)] = min(without_wrappers(name), names.get(tie_of(slot), without_wrappers(name)))
-    return [
-        [None] if torch.nn.parameter.is_lazy(tensor) else [names.get(tie_of(tensor)), *tensor.shape]
-        for tensor in _parameters(optimizer)
-    ]
-
-
-def _misfit(file: str, cause: str, kind: type[ToroError] = ToroError) -> ToroError:
-    return blend(kind, ValueError)(f"load_checkpoint: {file} does not fit: {cause}. Nothing was changed.")
-
-
-def _require_same_parameters(
-    optimizer: Any, state: dict[str, Any], saved: list[list[Any]] | None, target: Target | None, file: str
-) -> None:
-    """torch pairs an optimizer's state with its parameters by position, and compares only their number."""
-    try:
-        groups = [list(group["params"]) for group in state["param_groups"]]
-        moments = [leaves(state["state"].get(key, {})) for group in groups for key in group]
-    except (KeyError, TypeError, AttributeError):
-        raise _misfit(file, "its optimizer entry is not the state of a torch optimizer") from None
-    theirs, ours = list(map(len, groups)), [len(group["params"]) for group in optimizer.param_groups]
-    if theirs != ours:
-        raise _misfit(file, f"its optimizer has groups of {theirs} parameters, and this one of {ours}")
-    current = _describe_parameters(optimizer, target)
-    for number, (parameter, (name, *shape)) in enumerate(zip(_parameters(optimizer), current, strict=True)):
-        label = f"the optimizer's parameter {number}" + (f" ({name})" if name else "")
-        tensors = {key: value for key, value in moments[number].items() if isinstance(value, torch.Tensor)}
-        usual = [
-            tensors[key] for key in ("exp_avg", "momentum_buffer", "square_avg", "sum") if key in tensors
-        ]
-        old_name, *old_shape = saved[number] if saved else [None, *(usual[0] if usual else parameter).shape]
-        if name and old_name and name != old_name:
-            raise _misfit(
-                file, f"{label} was {old_name}. Give the optimizer its parameters in the same order"
-            )
-        if shape != old_shape:
-            raise _misfit(file, f"{label} has the shape {shape}, and had {old_shape}", ShapeError)
-        for key, value in tensors.items():
-            # torch casts all state but the step count to the parameter's dtype.
-            if key != "step" and parameter.is_floating_point():
-                require_castable(value, parameter.dtype, f"load_checkpoint: {key} of {label} in {file}")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from toro._distributed.parts import is_distributed, local_part
 from toro._storage.tree import map_leaves
 from toro._torch_private import has_loading_code
 from toro._weights.matching import EXTRA_STATE
@@ -37,27 +38,25 @@ def _backup(leaf: Any) -> Any:
     return leaf.detach().to("cpu", copy=True) if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
 
 
-def load_state_dicts(changes: dict[torch.nn.Module, Changes]) -> None:
-    """Load through the modules' own code. That may fail halfway, so their old state is kept until it ends."""
-    backups = []
-    try:
-        for module, values in changes.items():
-            old, new = module.state_dict(), module.state_dict()
-            for key, item in old.items():
-                old[key], new[key] = map_leaves(item, _backup), map_leaves(item, lambda leaf: leaf)
-            for path, value in values:
-                _replaced(new, path, value)
-            backups.append((module, old))
-            module.load_state_dict(new)
-    except BaseException:
-        for module, old in backups:
-            # The code that failed may fail again, so the tensors are put back without it first.
-            live = module.state_dict(keep_vars=True)
-            own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-            copy_all([(live[key], old[key]) for key in old if id(live.get(key)) in own])
-            with contextlib.suppress(Exception):
-                module.load_state_dict(old, strict=False)
-        raise
+def load_state_dicts(changes: dict[torch.nn.Module, Changes], undo: contextlib.ExitStack) -> None:
+    """Load through the modules' own code. That may fail halfway, so `undo` is given their old state."""
+    for module, values in changes.items():
+        old, new = module.state_dict(), module.state_dict()
+        for key, item in old.items():
+            old[key], new[key] = map_leaves(item, _backup), map_leaves(item, lambda leaf: leaf)
+        for path, value in values:
+            _replaced(new, path, value)
+        undo.callback(_put_back, module, old)
+        module.load_state_dict(new)
+
+
+def _put_back(module: torch.nn.Module, old: dict[str, Any]) -> None:
+    # The code that failed may fail again, so the tensors are put back without it first.
+    live = module.state_dict(keep_vars=True)
+    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    copy_all([(live[key], old[key]) for key in old if id(live.get(key)) in own])
+    with contextlib.suppress(Exception):
+        module.load_state_dict(old, strict=False)
 
 
 def copy_all(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
@@ -77,7 +76,10 @@ def copy_all(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
 def _copy(slot: torch.Tensor, value: torch.Tensor) -> None:
     if value.is_complex() and not slot.is_complex():
         value = value.real  # the imaginary part is known to be zero
-    if slot.is_inference():
+    if is_distributed(slot):
+        _copy(local_part(slot), local_part(value))
+        torch.autograd.graph.increment_version(slot)
+    elif slot.is_inference():
         with torch.inference_mode():
             slot.copy_(value)
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from typing import Any
 
 import torch
 
+from toro._distributed.agreement import agreed
+from toro._distributed.parts import is_distributed, local_part
 from toro._errors import DeviceError, ShapeError, ToroError, blend
 from toro._explain import describe
 from toro._storage.failures import Unsavable, listing, nearest
@@ -19,6 +22,7 @@ from toro._storage.tree import map_leaves, walk
 from toro._weights.casting import require_castable
 from toro._weights.comparing import same_values
 from toro._weights.copying import Changes, copy_all, load_state_dicts, takes_plain_copies
+from toro._weights.joint_loading import fingerprint, misplacement, require_one_version
 from toro._weights.matching import EXTRA_STATE, best_match, is_tensor
 from toro._weights.overlaps import clashing, storage_address
 from toro._weights.renaming import parse_globs, parse_rules, prefix_rule
@@ -33,14 +37,17 @@ def fill(
     model: Any, source: Any, rename: Mapping[str, str] | None, ignore: str | Iterable[str], strict: bool
 ) -> LoadReport:
     target = Target(model, "load_into")
-    if isinstance(source, Mapping):
-        # The source may share memory with the model, and must not change under the copying.
-        tree = map_leaves(plain(source, "load_into"), target.apart)
-        plan = target.plan(tree, "the mapping", rename, ignore, strict)
-    else:
-        with open_source(source) as archive:
-            plan = target.plan(archive.tree, archive.name, rename, ignore, strict)
-    target.apply(plan)
+    with agreed(target.is_distributed) as step:
+        if isinstance(source, Mapping):
+            # The source may share memory with the model, and must not change under the copying.
+            tree = map_leaves(plain(source, "load_into"), target.apart)
+            plan = target.plan(tree, "the mapping", rename, ignore, strict)
+        else:
+            with open_source(source) as archive:
+                step.mine = target.is_distributed and (archive.name, fingerprint(archive))
+                plan = target.plan(archive.tree, archive.name, rename, ignore, strict)
+    require_one_version(step.everyones, "load_into")
+    target.apply(plan, together=target.is_distributed)
     return plan.report
 
 
@@ -68,6 +75,7 @@ class Target:
             if isinstance(leaf, torch.Tensor) or self._owner(path) is not None:
                 self._paths[name], self.slots[name] = path, leaf
         self._addresses: set[int] | None = None
+        self.is_distributed = any(map(is_distributed, self.slots.values()))
 
     def _owner(self, path: tuple[Any, ...]) -> tuple[torch.nn.Module, int] | None:
         """The module whose state holds `path`, and how many steps lead to it."""
@@ -80,8 +88,10 @@ class Target:
 
     def apart(self, leaf: Any) -> Any:
         """`leaf`, copied if it shares memory with the model."""
+        if is_distributed(leaf):
+            return leaf.detach().clone()
         if self._addresses is None:
-            self._addresses = set(map(storage_address, self.slots.values())) - {0}
+            self._addresses = set(map(storage_address, map(local_part, self.slots.values()))) - {0}
         return leaf.detach().clone() if storage_address(leaf) in self._addresses else leaf
 
     def plan(
@@ -116,7 +126,7 @@ class Target:
             if (guess := nearest(name, report.unexpected)) is not None:
                 report.suggestions[name] = guess
         self._judge(report, file, strict, renamed=bool(rename))
-        values = read_tree(entries, file)
+        values = self._read(entries, file)
         for name, (_, dtype) in report.dtype_mismatches.items():
             require_castable(values[name], dtype, f"{self._operation}: {name} in {file}")
         for names in ties:
@@ -129,6 +139,20 @@ class Target:
                 " Separate them, or leave one out with ignore="
             )
         return Plan(values, report)
+
+    def _read(self, entries: dict[str, Any], file: str) -> dict[str, Any]:
+        """The entries' values. For a distributed slot, that is this rank's part of them."""
+        if not self.is_distributed:
+            return read_tree(entries, file)  # type: ignore[no-any-return]
+        from toro._weights.resharding import read_parts
+
+        spread = {name: entry for name, entry in entries.items() if self._is_distributed_slot(name)}
+        values = read_tree({name: entry for name, entry in entries.items() if name not in spread}, file)
+        values |= read_parts(spread, self.slots, file)
+        return {name: values[name] for name in entries}
+
+    def _is_distributed_slot(self, name: str) -> bool:
+        return is_distributed(self.slots[name]) and self._is_tensor_slot(name)
 
     def _is_tensor_slot(self, name: str) -> bool:
         return isinstance(self.slots[name], torch.Tensor) and not name.endswith(EXTRA_STATE)
@@ -144,7 +168,7 @@ class Target:
         if not self._is_tensor_slot(name):
             return True
         slot = self.slots[name]
-        self._require_writable(name, slot)
+        self._require_writable(name, local_part(slot))
         if not is_tensor(entry):
             raise self._refusal(
                 f"{name} is a tensor in the model, and of type {type(entry).__name__} in the file"
@@ -152,6 +176,8 @@ class Target:
         held = entry if isinstance(entry, torch.Tensor) else entry.data
         if isinstance(held, torch.Tensor) and held.is_meta:
             raise self._refusal(f"the source's {name} is on the meta device, so it has no values")
+        if cause := misplacement(name, slot, entry):
+            raise self._refusal(cause)
         if tuple(entry.shape) != slot.shape:
             report.shape_mismatches[name] = tuple(entry.shape), tuple(slot.shape)
             return False
@@ -208,11 +234,26 @@ class Target:
                     " Untie them, or leave one out with ignore="
                 )
 
-    def apply(self, plan: Plan, committed: Callable[[], object] = lambda: None) -> None:
+    def apply(
+        self, plan: Plan, committed: Callable[[], object] = lambda: None, together: bool = False
+    ) -> None:
         """Copy the values in. Only a module's own loading code can fail here, and then it is undone.
 
-        `committed` is called once the load can no longer fail.
+        `committed` is called once the load can no longer fail: on any rank, if they load `together`.
         """
+        with contextlib.ExitStack() as undo:
+            with agreed(together):
+                direct, through_code = self._sort(plan)
+            with agreed(together):
+                load_state_dicts(through_code, undo)
+            undo.pop_all()
+        committed()
+        copy_all(direct)
+
+    def _sort(
+        self, plan: Plan
+    ) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], dict[torch.nn.Module, Changes]]:
+        """The copies that can be made directly, and the changes that go through a module's own code."""
         direct = []
         through_code: dict[torch.nn.Module, Changes] = {}
         is_simple = functools.cache(takes_plain_copies)
@@ -222,10 +263,12 @@ class Target:
                 self._rehearse(name, value)
                 direct.append((self.slots[name], value))
             else:
+                if self._is_distributed_slot(name):
+                    from toro._weights.resharding import as_distributed
+
+                    value = as_distributed(value, self.slots[name])
                 through_code.setdefault(module, []).append((self._paths[name][depth:], value))
-        load_state_dicts(through_code)
-        committed()
-        copy_all(direct)
+        return direct, through_code
 
     def _rehearse(self, name: str, value: torch.Tensor) -> None:
         """A copy into a sparse or quantized tensor has conditions of its own, which only torch knows."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from toro._distributed.parts import is_distributed
 from toro._storage.memory import extent, tie_of
 from toro._weights.comparing import same_values
 from toro._weights.copying import copy_all
@@ -14,7 +15,7 @@ from toro._weights.copying import copy_all
 
 def storage_address(leaf: object) -> int:
     """Where the memory behind a dense tensor starts, and 0 for anything else."""
-    if not isinstance(leaf, torch.Tensor) or torch.nn.parameter.is_lazy(leaf):
+    if not isinstance(leaf, torch.Tensor) or torch.nn.parameter.is_lazy(leaf) or is_distributed(leaf):
         return 0
     return int(leaf.untyped_storage().data_ptr()) if leaf.layout is torch.strided else 0
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import random
 from typing import Any
 
 import numpy as np
 import torch
 
+from toro._distributed.agreement import agreed
 from toro._storage.tree import map_leaves
 
 
@@ -25,6 +27,43 @@ def capture() -> dict[str, Any]:
         "python": [version, torch.tensor(words, dtype=torch.int64, device="cpu"), spare_gaussian],
         "numpy": numpy_state,
     }
+
+
+def _capture_for_rank() -> dict[str, Any]:
+    """Like `capture`, but with only the rank's own GPU, whose number may differ when training resumes."""
+    state = capture()
+    return state | {"cuda": [state["cuda"][torch.cuda.current_device()]] if state["cuda"] else []}
+
+
+def capture_all_ranks() -> list[dict[str, Any]]:
+    """Each rank's state, on every rank."""
+    with agreed() as step:
+        # Plain pickle cannot carry a uint32 tensor.
+        torch.save(_capture_for_rank(), buffer := io.BytesIO())
+        step.mine = buffer.getvalue()
+    return [torch.load(io.BytesIO(data), weights_only=True, mmap=False) for data in step.everyones]
+
+
+def restore_for_rank(states: list[dict[str, Any]], rank: int) -> None:
+    """Restore this rank's state. A further rank gets the generators on which all the saved ranks agreed.
+
+    It keeps its own of the others, since taking another rank's would repeat that rank's numbers.
+    """
+    if rank < len(states):
+        state = states[rank]
+    else:
+        shared = [name for name in states[0] if all(_same(states[0][name], s[name]) for s in states)]
+        state = _capture_for_rank() | {name: states[0][name] for name in shared}
+    restore(state | {"cuda": []})
+    if state["cuda"] and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"][0], torch.cuda.current_device())
+
+
+def _same(first: Any, second: Any) -> bool:
+    def listed(leaf: Any) -> Any:
+        return leaf.tolist() if isinstance(leaf, torch.Tensor) else leaf
+
+    return bool(map_leaves(first, listed) == map_leaves(second, listed))
 
 
 def restore(state: dict[str, Any]) -> None:

@@ -1,0 +1,91 @@
+"""Reading only this rank's part of a stored tensor, however it was cut when it was saved.
+
+This module is slow to import.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import empty as empty_distributed
+
+from toro._distributed.parts import is_distributed, local_part
+from toro._storage.archive import Pieces, Stored
+from toro._storage.reading import Block, read_blocks, window
+
+# The optimizer state that is one number a parameter, whatever the parameter's shape.
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+
+
+def read_parts(
+    entries: Mapping[str, Any], slots: Mapping[str, DTensor], file: str
+) -> dict[str, torch.Tensor]:
+    """For each entry, the values that belong in this rank's part of its slot, on the CPU in the file's dtype."""
+    parts: dict[str, torch.Tensor] = {}
+    blocks: dict[str, list[tuple[tuple[int, ...], Stored]]] = {}
+    described: dict[str, Any] = {}
+    for name, entry in entries.items():
+        if is_distributed(entry):  # laid out like its slot
+            parts[name] = local_part(entry)
+            continue
+        stored = entry if type(entry) is Stored else Stored(entry.dtype, entry.shape, entry.detach())
+        parts[name] = torch.empty(local_part(slots[name]).shape, dtype=stored.dtype, device="cpu")
+        if parts[name].numel():
+            data = stored.data
+            blocks[name] = data.blocks if isinstance(data, Pieces) else [((0,) * len(stored.shape), stored)]
+            chunks = [ChunkStorageMetadata(torch.Size(at), torch.Size(p.shape)) for at, p in blocks[name]]
+            described[name] = TensorStorageMetadata(TensorProperties(stored.dtype), slots[name].shape, chunks)
+    plan = create_default_local_load_plan({name: slots[name] for name in described}, Metadata(described))
+    wanted = []
+    for item in plan.items:
+        name, number = item.storage_index.fqn, item.storage_index.index
+        assert number is not None
+        into = window(parts[name], item.dest_offsets, item.lengths)
+        wanted.append(Block(blocks[name][number][1], item.storage_offsets, into))
+    read_blocks(wanted, file)
+    return parts
+
+
+def as_distributed(part: torch.Tensor, like: DTensor) -> DTensor:
+    """This rank's `part` of a tensor that is laid out as `like` is."""
+    if like.device_mesh.get_coordinate() is None:
+        return torch.empty_like(like, dtype=part.dtype)  # type: ignore[return-value]
+    strides = torch.empty(like.shape, device="meta").stride()
+    return DTensor.from_local(
+        part.contiguous(), like.device_mesh, like.placements, shape=like.shape, stride=strides
+    )
+
+
+def distribute_moments(pairs: list[tuple[DTensor, dict[Any, Any]]], file: str) -> None:
+    """Read the tensors in each parameter's optimizer state, and put them back there as DTensors.
+
+    One of the parameter's shape is laid out like it, and any other is replicated.
+    """
+    entries: dict[str, Stored] = {}
+    slots, places = {}, {}
+    for parameter, moments in pairs:
+        for key, stored in moments.items():
+            if type(stored) is not Stored:
+                continue
+            if not (stored.shape or isinstance(stored.data, Pieces)) and (
+                parameter.dim() or key in _COUNTERS
+            ):
+                continue
+            name, mesh = str(len(entries)), parameter.device_mesh
+            entries[name], slots[name], places[name] = stored, parameter, (moments, key)
+            if tuple(stored.shape) != parameter.shape:
+                everywhere = [Replicate()] * mesh.ndim
+                slots[name] = empty_distributed(tuple(stored.shape), device_mesh=mesh, placements=everywhere)
+    for name, part in read_parts(entries, slots, file).items():
+        moments, key = places[name]
+        moments[key] = as_distributed(part, slots[name])
