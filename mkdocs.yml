@@ -37,6 +37,7 @@ nav:
   - coming-from.md
   - surface.md
   - interop.md
+  - seeing.md
   - autograd.md
   - persistence.md
   - contracts.md

@@ -2,6 +2,8 @@
 
 from torch import no_grad
 
+from toro import shapes as shapes
+from toro import testing as testing
 from toro._autograd.custom import custom_grad
 from toro._autograd.functional import functional
 from toro._autograd.gradcheck import gradcheck

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import operator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, Final
 import numpy as np
 import torch
 
-from toro._errors import IndexingError, blend
+from toro._errors import IndexingError, ToroError, blend
 
 
 class Case:
@@ -123,6 +124,9 @@ class T(Case):
             )
 
     def __repr__(self) -> str:
+        if summarize := getattr(self.index, "summarize", None):
+            with contextlib.suppress(ToroError):  # it may have no values
+                return f"T(Tensor({summarize(flattened=True, include_info=False)}))"
         return f"T({self.index!r})"
 
     def __eq__(self, other: object) -> bool:

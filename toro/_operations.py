@@ -30,7 +30,7 @@ def name_of(function: Any) -> str:
     >>> [name_of(f) for f in (torch.exp, torch.Tensor.__iand__, torch.Tensor.T.__get__, torch.linalg.inv)]
     ['exp', 'bitwise_and_', 'T', 'inv']
     """
-    name = str(getattr(function, "__name__", function))
+    name = str(getattr(function, "__name__", function)).partition(".")[0]  # `exp.default` is an overload
     if name == "__get__":
         return str(getattr(function.__self__, "__name__", "property"))
     if operator := _OPERATOR.fullmatch(name):
@@ -38,6 +38,13 @@ def name_of(function: Any) -> str:
     if name.startswith("__"):
         return _OPERATORS.get(name.strip("_"), name.strip("_"))
     return "sub" if name == "rsub" else re.sub(r"^(special|fft|linalg)_", "", name)
+
+
+def is_reflected(function: Any) -> bool:
+    """Whether `function` takes the right operand first."""
+    name = str(getattr(function, "__name__", ""))
+    operator = _OPERATOR.fullmatch(name)
+    return name == "rsub" or (operator is not None and operator[1] == "r")
 
 
 def is_in_place(function: Any) -> bool:

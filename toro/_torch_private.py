@@ -27,7 +27,8 @@ _Object = TypeVar("_Object")
 # From torch 2.14, `Function.apply` is written in C, and leaves no frame of its own.
 APPLY_IS_NATIVE: Final = inspect.isbuiltin(torch.autograd.Function.apply)
 
-# The places where torch asks `isinstance(x, torch.Tensor)` and, on a no, carries on wrongly.
+# The places where torch asks `isinstance(x, torch.Tensor)` and, on a no, carries on wrongly
+# or fails without saying why.
 BLIND_SPOTS: Final = {
     ("torch.autograd.function", "apply"): "Function.apply",
     ("torch._functorch.autograd_function", "custom_function_call_grad"): "Function.apply",
@@ -40,6 +41,7 @@ BLIND_SPOTS: Final = {
     ("torch.nn.parallel.scatter_gather", "scatter_map"): "DataParallel",
     ("torch.nn.parallel.distributed", "_find_tensors"): "DistributedDataParallel",
     ("torch.amp.grad_scaler", "scale"): "GradScaler",
+    ("torch.nn.functional", "_none_or_dtype"): "attention mask",
     ("torch.utils.checkpoint", "save_inputs"): "checkpoint saves",
     ("torch.utils.checkpoint", "get_inputs"): "checkpoint restores",
 }

@@ -72,6 +72,13 @@ def test_attention_agrees_where_torch_has_a_fast_path(name):
         assert_close(toro.unwrap(apply(module, Tensor(raw))), apply(module, raw))
 
 
+def test_an_attention_mask_needs_through():
+    encoder, x, mask = _encoder().eval(), Tensor.randn(2, 3, 4), Tensor.causal_mask(3)
+    with pytest.raises(toro.ToroError, match=r"attention mask: f32\[3, 3\].*through"):
+        encoder(x, mask)
+    assert_close(x.through(encoder, mask).raw, encoder(x.raw, mask.raw))
+
+
 def test_a_packed_sequence_holds_tensors():
     lstm, raw = nn.LSTM(4, 2), torch.randn(3, 2, 4)
 

@@ -16,8 +16,9 @@ from toro._tensor.shorthand import Shorthand
 METHODS = [name for name in catalogue.public(Tensor) if name != "raw"]
 TOP_LEVEL = """cdist bucketize searchsorted isin tensordot std_mean var_mean trapezoid atleast_2d view_as_real
     view_as_complex einsum hstack vstack block_diag"""
-# Their extra arguments are the user's own, for a function or a pattern.
+# Their extra arguments are the user's own, for a function, a pattern or matplotlib.
 PASS_ARGUMENTS_ON = {"expect", "grad_graph", "rearrange", "reduce_axes", "repeat_axes"}
+PASS_ARGUMENTS_ON |= {"plot", "plot_hist", "plot_image"}
 
 
 def test_nothing_of_torch_is_missing():

@@ -43,6 +43,6 @@ def test_meshgrid_takes_its_vectors_loose_or_in_a_list():
         assert [grid.tolist() for grid in grids] == [[[1, 1], [2, 2]], [[10, 20], [10, 20]]]
 
 
-def test_a_failed_cat_lists_its_operands():
-    with pytest.raises(ShapeError, match=r"cat: f32\[2\], f32\[2\] and f32\[1, 2\]: "):
+def test_a_failed_cat_names_the_odd_item():
+    with pytest.raises(ShapeError, match=r"cat: item 2, f32\[1, 2\], does not fit item 0, f32\[2\]"):
         Tensor.cat([x, y, x[None]])

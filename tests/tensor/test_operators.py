@@ -91,9 +91,9 @@ def test_an_unknown_type_gets_its_own_turn():
 
 
 def test_errors_give_the_operands_in_the_order_written():
-    with pytest.raises(ShapeError, match=r"^sub: f64\[3\] and f32\[2\]: "):
+    with pytest.raises(ShapeError, match=r"^sub: f64\[3\] and f32\[2\] do not"):
         np.ones(3) - Tensor.ones(2)
-    with pytest.raises(ShapeError, match=r"^matmul: f32\[8, 2, 3\] and f32\[4, 5\]: "):
+    with pytest.raises(ShapeError, match=r"^matmul: f32\[8, 2, 3\] @ f32\[4, 5\]: "):
         Tensor.ones(8, 2, 3) @ Tensor.ones(4, 5)
 
 

@@ -46,9 +46,8 @@ def test_rows_are_tensors_that_keep_the_gradient():
 
 
 def test_printing():
-    assert (
-        repr(Tensor([[1, 2], [3, 4]])) == f"{Tensor([[1, 2], [3, 4]])}" == "Tensor([[1, 2],\n        [3, 4]])"
-    )
+    x = Tensor([[1, 2], [3, 4]])
+    assert f"{x}" == str(x) == repr(x)
     assert f"{Tensor(0.5).with_grad()}" == "0.5"
 
 

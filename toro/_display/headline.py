@@ -9,7 +9,7 @@ from toro._display.stats import Stats
 
 def number(value: float) -> str:
     """An int in full, and a float to four digits."""
-    return str(value) if isinstance(value, int) else f"{value:.4g}"
+    return str(value) if isinstance(value, int) else f"{value + 0.0:.4g}"  # adding zero turns -0 into 0
 
 
 def figures(found: Stats, dtype: torch.dtype) -> list[str]:

@@ -46,6 +46,9 @@ def heat_map(values: torch.Tensor, found: Stats) -> HeatMap:
     if zoom < 4:
         _enlarge_marks(grid, math.ceil(3 / zoom))
     height, width = (max(_THINNEST, round(side * zoom)) for side in grid.shape)
+    if len(axes) == 2:  # the cells of a thin matrix are stretched, so that each of its few lines can be seen
+        height = max(height, min(_LARGEST_CELL, _HEIGHT // 2 // len(grid)) * len(grid))
+        width = max(width, min(_LARGEST_CELL, _WIDTH // 2 // grid.shape[1]) * grid.shape[1])
     return HeatMap(grid, width, height, _caption(values.shape, small.shape, axes))
 
 

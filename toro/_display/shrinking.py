@@ -33,7 +33,7 @@ def shrink(values: torch.Tensor, block: Sequence[int]) -> torch.Tensor:
 
 
 def _bounds(values: torch.Tensor, block: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
-    if values.numel() > piece_size(values):
+    if values.numel() > 4 * piece_size(values):  # nothing is widened to float64 here, so more fits
         # Halve it between cells if it has several, and otherwise within its one cell.
         several = [axis for axis, size in enumerate(values.shape) if size > block[axis]]
         axis = max(several, key=values.stride) if several else values.shape.index(max(values.shape))

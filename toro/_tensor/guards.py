@@ -15,7 +15,7 @@ import torch
 from torch.autograd import forward_ad
 
 from toro import _torch_private
-from toro._errors import GradError, blend
+from toro._errors import GradError, ToroError, blend
 from toro._explain import describe
 from toro._tensor.base import Base
 
@@ -63,6 +63,11 @@ def _check(tensor: Base, spot: str, frame: FrameType) -> None:
                 f"checkpoint: its input {describe(tensor.raw)} has since been modified by an inplace"
                 " operation, so the gradient would be wrong. Change a copy instead."
             )
+    elif spot == "attention mask":
+        raise blend(ToroError, RuntimeError, TypeError)(
+            f"{spot}: {describe(tensor.raw)}: torch's attention modules take only their own tensors as masks."
+            " Call the module with x.through(module, ...), which unwraps every argument."
+        )
     elif _goes_wrong(tensor, spot, frame):
         raise blend(GradError, RuntimeError, TypeError)(f"{spot}: {describe(tensor.raw)}: {_REFUSALS[spot]}.")
 

@@ -152,7 +152,7 @@ def _positions(data: Any) -> torch.Tensor:
         ) from error
     # Unlike torch, this keeps [0.5] from being cut down to [0], and uint8 from becoming a mask.
     whole = not (positions.is_floating_point() or positions.is_complex())
-    if positions.dtype != torch.bool and (whole or not positions.numel()):
+    if positions.dtype not in (torch.bool, torch.int64) and (whole or not positions.numel()):
         return positions.long()
     return positions
 

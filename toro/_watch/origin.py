@@ -6,11 +6,13 @@ import linecache
 import sys
 import traceback
 from pathlib import PurePath
+from types import FrameType
 from typing import NamedTuple
 
 from toro._torch_private import called_module
 
 _PLUMBING = frozenset({"toro", "torch", "einops", "contextlib"})
+_CHECKS = ("toro._subscripts", "toro._exchange")
 
 
 class Origin(NamedTuple):
@@ -22,7 +24,8 @@ class Origin(NamedTuple):
 
     def __str__(self) -> str:
         inside = f", inside {self.module}" if self.module else ""
-        return f"{self.file}, line {self.line}{inside}" + (f": {self.source}" if self.source else "")
+        place = f"line {self.line} of its cell" if _is_cell(self.file) else f"{self.file}, line {self.line}"
+        return place + inside + (f": {self.source}" if self.source else "")
 
 
 def here() -> Origin:
@@ -42,6 +45,15 @@ def here() -> Origin:
     return Origin(file, line, linecache.getline(file, line).strip(), module)
 
 
+def is_a_check(caller: FrameType | None) -> bool:
+    """Whether `caller` is toro checking an index or hashing, which are no steps of the user's."""
+    return caller is not None and str(caller.f_globals.get("__name__")).startswith(_CHECKS)
+
+
 def short_place(file: str, line: int) -> str:
+    return f"{'cell' if _is_cell(file) else PurePath(file).name}:{line}"
+
+
+def _is_cell(file: str) -> bool:
     """A notebook's cells have files with meaningless names."""
-    return f"cell:{line}" if "ipykernel_" in file or "<ipython" in file else f"{PurePath(file).name}:{line}"
+    return "ipykernel_" in file or "<ipython" in file

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,13 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from toro._errors import ToroError, blend
 from toro._explain.operands import tensors_in
-from toro._operations import is_pointwise, name_of
+from toro._operations import is_pointwise, is_reflected, name_of
 from toro._tensor.base import unwrap
+from toro._tensor.tensor import Tensor
 from toro._torch_private import never_compiled_alone, unobserved
 from toro._watch import backward
 from toro._watch.faults import at_fault, first_fault, numbers_in
 from toro._watch.measuring import clock, shapes, step_of, values_of
-from toro._watch.origin import Origin, here
+from toro._watch.origin import Origin, here, is_a_check
 from toro._watch.steps import Step, Steps
 
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -64,10 +66,11 @@ class _Recorder(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         name = name_of(func)
-        if getattr(func, "__name__", "") in ("__get__", "__set__") and name not in _VIEW_PROPERTIES:
+        is_property = getattr(func, "__name__", "") in ("__get__", "__set__")
+        if (is_property and name not in _VIEW_PROPERTIES) or is_a_check(sys._getframe().f_back):
             return func(*args, **kwargs)
         if func not in _BACKWARD:
-            return self._run(name, func, args, kwargs)
+            return self._run(name, func, types, args, kwargs)
         with unobserved():
             roots = tensors_in(unwrap(args[:1] or [kwargs.get("tensors"), kwargs.get("outputs")]))
             hooks = contextlib.ExitStack()
@@ -75,17 +78,12 @@ class _Recorder(TorchFunctionMode):
         with hooks:
             return func(*args, **kwargs)
 
-    def _run(self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _run(
+        self, name: str, func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         arguments = unwrap([*args, *(value for key, value in kwargs.items() if key != "out")])
         inputs = tensors_in(arguments)
-        if getattr(func, "__name__", "") in (
-            "rsub",
-            "__rsub__",
-            "__rtruediv__",
-            "__rdiv__",
-            "__rpow__",
-            "__rmatmul__",
-        ):
+        if is_reflected(func):
             arguments.reverse()
         in_place = name.endswith("_") or kwargs.get("inplace") is True
         written = tensors_in(arguments[:1] if in_place else unwrap([kwargs.get("out")]))
@@ -95,7 +93,7 @@ class _Recorder(TorchFunctionMode):
             if self.check and written:
                 arguments = _as_they_are_now(arguments, written)
             began = clock(inputs)
-        result = func(*args, **kwargs)
+        result = _call(func, types, args, kwargs)
         results = tensors_in([unwrap(result)]) or written
         if not results:
             return result
@@ -114,6 +112,13 @@ class _Recorder(TorchFunctionMode):
             if self.check and inputs and (step.nan or step.inf):
                 _refuse_new_fault(name, arguments, results, origin)
         return result
+
+
+def _call(func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Called from here with a Tensor as the index, torch would take it for a tuple of indices."""
+    if name_of(func) in ("index", "index_put_") and Tensor in types:
+        return Tensor.__torch_function__(func, types, tuple(args), kwargs)
+    return func(*args, **kwargs)
 
 
 def _as_they_are_now(arguments: Any, written: list[torch.Tensor]) -> Any:

@@ -1,0 +1,101 @@
+import inspect
+import warnings
+
+import pytest
+import torch
+
+import toro
+from tests.display.oddities import INF, NAN
+from toro import F16, GradError, Tensor, ToroError
+
+
+@pytest.mark.parametrize(
+    ("compute", "start"),
+    [
+        (lambda x: x.sqrt().exp(), "sqrt: made NaN at [1] of f32[3]{}, from the input -4."),
+        (lambda x: x.abs().log(), "log: made -inf at [2] of f32[3]{}, from the input 0."),
+        (lambda x: 2 / x, "div: made inf at [2] of f32[3]{}, from the inputs 2 and 0."),
+        (lambda x: 2 % x, "remainder: made NaN at [2] of f32[3]{}, from the inputs 2 and 0."),
+        (lambda x: x.clone().sqrt_(), "sqrt_: made NaN at [1] of f32[3]{}, from the input -4."),
+        (lambda x: (x * 1e5).to_dtype(F16), "to: made inf at [0] of f16[3]{}, from the input "),
+        (lambda x: torch.log(x.raw), "log: made NaN at [1] of f32[3]{}, from the input -4."),
+    ],
+)
+def test_the_first_fault_names_the_operation_the_value_and_the_line(compute, start, device):
+    with pytest.raises(ToroError) as caught, toro.watch(check_finite=True):
+        compute(Tensor([1.0, -4.0, 0.0], device))
+    assert str(caught.value).startswith(start.format(" on cuda:0" * (device.type == "cuda")))
+    assert f"{__file__}, line {compute.__code__.co_firstlineno}" in str(caught.value)
+
+
+def test_a_fault_in_a_module_names_the_module_and_the_users_line():
+    layer = torch.nn.Linear(2, 1)
+    torch.nn.init.constant_(layer.weight, 3e38)
+    with (
+        pytest.raises(ToroError, match=r"(?s)linear: made inf.*inside Linear: layer\(Tensor"),
+        toro.watch(True),
+    ):
+        layer(Tensor.ones(1, 2))
+
+
+@pytest.mark.parametrize("run", [lambda loss, w: loss.backward(), lambda loss, w: loss.grad_wrt(w)])
+def test_a_fault_in_the_backward_pass_points_at_its_forward_line(run, device):
+    w = Tensor([4.0, 0.0], device).with_grad()
+    with pytest.raises(GradError) as caught, toro.watch(check_finite=True):
+        line = inspect.currentframe().f_lineno + 1
+        roots = w.sqrt()
+        run(roots.sum(), w)
+    message = str(caught.value)
+    assert message.startswith("sqrt: its backward pass, SqrtBackward0, made the gradient inf at [1]")
+    assert "the result 0" in message and f"line {line}: roots = w.sqrt()" in message
+    assert w.grad is None
+
+
+def test_the_nan_that_where_hides_is_found():
+    w = Tensor([0.0, 1.0]).with_grad()
+    loss = Tensor.where(w > 0, w.pow(0.5), 0.0).sum()
+    with pytest.raises(GradError, match=r"(?s)PowBackward0.*NaN at \[0\].*input 0"), toro.watch(True):
+        loss.backward()
+
+
+def test_a_fault_inside_a_transform_is_found():
+    with pytest.raises(GradError, match="SqrtBackward0"), toro.watch(check_finite=True):
+        toro.grad(lambda x: x.sqrt().sum())(Tensor([0.0]))
+
+
+def test_deliberate_infinities_do_not_trip_it():
+    scores = Tensor.randn(4, 4).with_grad()
+    with toro.watch(check_finite=True) as steps:
+        future = Tensor.ones(4, 4).triu(1).bool()
+        written = scores.clone()
+        written[future] = -INF
+        masked = [scores + Tensor.causal_mask(4), scores.masked_fill(future, -INF), written]
+        masked += [Tensor.where(future, -INF, scores), scores + Tensor.full([4, 4], -INF).triu(1)]
+        losses = [(x / 2).softmax(-1).sqr().sum() + x.log_softmax(-1)[:, 0].sum() for x in masked]
+        Tensor.stack(losses).sum().backward()
+        Tensor.empty(1000)
+    assert any(step.inf for step in steps) and scores.grad.isfinite().all()
+
+
+def test_a_mask_excuses_only_its_own_places():
+    with pytest.raises(ToroError, match=r"mul: made inf at \[1\]"), toro.watch(check_finite=True):
+        Tensor([-INF, 3e38]) * 2
+
+
+def test_a_nan_made_from_infinities_trips_it_but_one_that_came_in_does_not():
+    with toro.watch(check_finite=True):
+        assert Tensor([NAN, 1.0]).exp().nan_to_num()[0] == 0
+        with pytest.raises(ToroError, match="softmax: made NaN"):
+            Tensor.full([2], -INF).softmax(0)
+
+
+def test_a_column_that_meets_a_vector_is_flagged():
+    column, vector = Tensor.ones(5, 1), Tensor.ones(5)
+    with pytest.warns(UserWarning, match=r"sub: \[5, 1\] with \[5\] grew to \[5, 5\]") as caught:  # noqa: SIM117
+        with toro.watch(check_finite=True) as steps:
+            column - vector
+    assert caught[0].filename == __file__ and steps[0].warning in repr(steps)
+    with warnings.catch_warnings(), toro.watch(check_finite=True) as steps:
+        warnings.simplefilter("error")
+        column.squeeze(-1) - vector, column - vector.unsqueeze(0)
+    assert not any(step.warning for step in steps)
