@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor as Raw
 
+from toro._explain import explain
 from toro._tensor import ops
 from toro._tensor.aliases import Operand, TensorLike
 from toro._tensor.base import Base, call, combine
 from toro._tensor.descriptors import on_the_class
+from toro._torch_private import new
 
 if TYPE_CHECKING:
     from builtins import staticmethod as static_only
@@ -23,9 +25,14 @@ else:
 
 def where(condition: TensorLike, input: Operand, other: Operand) -> Tensor:
     """`input` where `condition` is true, and `other` elsewhere."""
-    if isinstance(condition, Base):
-        return condition._ternary(ops.where, input, other)
-    return call(ops.where, condition, input, other)
+    if type(condition) is not Tensor or type(input) is not Tensor or type(other) is not Tensor:
+        return call(ops.where, condition, input, other)
+    out = new(Tensor)
+    try:
+        out.raw = ops.where(condition.raw, input.raw, other.raw)
+    except Exception as error:
+        raise explain(error, ops.where, (condition.raw, input.raw, other.raw))
+    return out
 
 
 class Combining(Base):

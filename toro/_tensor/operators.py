@@ -127,7 +127,12 @@ class Operators(Base):
     __hash__ = object.__hash__
 
     def __neg__(self) -> Tensor:
-        return self._unary(ops.neg)
+        out = new(Tensor)
+        try:
+            out.raw = ops.neg(self.raw)
+        except Exception as error:
+            raise explain(error, ops.neg, (self.raw,))
+        return out
 
     def __pos__(self) -> Tensor:
         return self._unary(ops.positive)

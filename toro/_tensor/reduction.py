@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor as Raw
 
+from toro._explain import explain
 from toro._tensor import ops
 from toro._tensor.aliases import Ints, Number, TensorLike
-from toro._tensor.base import Base, call
+from toro._tensor.base import Base, call, unwrap
+from toro._torch_private import new
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
@@ -83,9 +85,15 @@ class Reduction(Base):
         self, fn: Callable[..., Any], dim: Ints | None, keepdim: bool, dtype: torch.dtype | None
     ) -> Tensor:
         # torch parses short calls faster, and `prod` takes no `dim=None`.
-        if dim is None and not keepdim:
-            return self._unary(fn) if dtype is None else call(fn, self, dtype=dtype)
-        return self._ternary(fn, dim, keepdim) if dtype is None else call(fn, self, dim, keepdim, dtype=dtype)
+        whole = dim is None and not keepdim
+        if dtype is not None:
+            return call(fn, self, dtype=dtype) if whole else call(fn, self, dim, keepdim, dtype=dtype)
+        out = new(Tensor)
+        try:
+            out.raw = fn(self.raw) if whole else fn(self.raw, dim, keepdim)
+        except Exception as error:
+            raise explain(error, fn, (self.raw, unwrap(dim), keepdim))
+        return out
 
     def sum_all(self) -> Tensor:
         """The sum of all elements, as a 0-d tensor."""
