@@ -16,7 +16,7 @@ bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks $(ONLY)
 
 docs: .venv/dev.installed
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # One stamp for each extra of pyproject.toml.
 .venv/%.installed: pyproject.toml constraints.txt

@@ -23,6 +23,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/examples.py]
             filters: ["!^_"]
             members_order: source
             show_bases: false

@@ -20,7 +20,8 @@ def _entry(path):
 
 
 def on_files(files, config):
-    names = [f"toro.{name}" for name in toro.__all__] + ["toro.testing.assert_close"]
+    # `no_grad` is torch's own, and has no source here.
+    names = [f"toro.{name}" for name in toro.__all__ if name != "no_grad"] + ["toro.testing.assert_close"]
     names += [f"toro.shapes.{name}" for name in toro.shapes.__all__ if name not in toro.__all__]
     pages = {"toro": "# The package\n\n" + "\n".join(map(_entry, names))}
     for topic, title, _, mixin in _topics():
