@@ -23,6 +23,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/examples.py]
             filters: ["!^_"]
             members_order: source
             show_bases: false
@@ -37,6 +38,7 @@ nav:
   - coming-from.md
   - surface.md
   - interop.md
+  - seeing.md
   - autograd.md
   - persistence.md
   - contracts.md
