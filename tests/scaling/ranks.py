@@ -10,6 +10,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,9 @@ def _context():
     context = multiprocessing.get_context("forkserver")
     heavy = ["torch.distributed.checkpoint", "torch.distributed.tensor", "torch.distributed.fsdp"]
     context.set_forkserver_preload([*heavy, "torch._dynamo", "pytest", "toro._weights.checkpoints"])
+    # A process that has looked for a GPU cannot pass it on to a fork.
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        importlib.import_module("multiprocessing.forkserver").ensure_running()
     return context
 
 
@@ -57,10 +61,10 @@ def _work(module, name, args, rank, count, backend, folder):
 def launch(count, function, *args, backend="gloo", codes=None):
     """Run `function(*args)` on `count` ranks. Fail if one raises, hangs, or exits otherwise than in `codes`."""
     with tempfile.TemporaryDirectory() as folder:
+        context = multiprocessing.get_context("spawn") if backend == "nccl" else _context()
         call = function.__module__, function.__name__, args
         workers = [
-            _context().Process(target=_work, args=(*call, rank, count, backend, folder))
-            for rank in range(count)
+            context.Process(target=_work, args=(*call, rank, count, backend, folder)) for rank in range(count)
         ]
         deadline = time.monotonic() + _PATIENCE_SECONDS
         try:

@@ -56,7 +56,7 @@ def test_one_rank_looks_while_the_other_goes_on():
         assert copies.stats() == (0, 5, 2.5, pytest.approx(WHOLE.std().item()), 6, 0, 0, 0)
         assert "Sum" in str(total.grad_graph())
         assert toro.grad_report({"w": copies}, {"w": copies}).rows[0].norm == pytest.approx(55**0.5)
-        with pytest.raises(DeviceError, match="grad_report: .* sharded on axis 0"):
+        with pytest.raises(DeviceError, match=r"grad_report: .* sharded on axis 0"):
             toro.grad_report({"w": rows}, {"w": rows})
         # Nor does explaining a mistake that only this rank meets.
         with pytest.raises(IndexError, match="out of bounds"):

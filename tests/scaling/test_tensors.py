@@ -93,6 +93,25 @@ def test_chains_and_their_gradients_equal_those_of_one_process():
 
 
 @on_ranks(2)
+def test_a_write_lands_or_is_refused():
+    rows, row = Tensor(WHOLE).shard(0), Tensor([7.0, 8.0, 9.0]).replicate()
+    for index in (4, slice(1, 3), slice(None, None, -1), (..., 0, slice(None))):
+        with pytest.raises(DeviceError, match="cannot write to a part of axis 0"):
+            rows[index] = row
+    with pytest.raises(DeviceError, match="cannot write to a part of axis 0"):
+        rows.set_at([I(4)], row)
+    rows[:, :2] = row[:2]
+    assert rows.unshard().tolist() == [[7, 8, last] for last in WHOLE[:, 2].tolist()]
+    assert Tensor(WHOLE).shard(1).set_at([I(4)], row).unshard().tolist() == [*WHOLE[:4].tolist(), [7, 8, 9]]
+
+
+@on_ranks(2)
+def test_a_compiled_chain_may_shard():
+    chain = torch.compile(lambda x: x.shard(0).sin().sum(0).unshard(), backend="eager")
+    assert_close(chain(Tensor(WHOLE)).raw, WHOLE.sin().sum(0))
+
+
+@on_ranks(2)
 def test_a_number_is_the_whole_or_is_refused():
     total = Tensor(WHOLE).shard(0).sum()
     for read in (Tensor.item, float, int, bool, Tensor.tolist, Tensor.to_numpy, "{:.1f}".format):

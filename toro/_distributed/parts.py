@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
 from toro._dtypes import short_name
 from toro._errors import DeviceError, blend
+from toro._subscripts import first_axes
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -87,3 +89,17 @@ def whole_here(tensor: torch.Tensor, operation: str) -> torch.Tensor:
     raise blend(DeviceError, RuntimeError)(
         f"{subject}, so this rank does not have its values. Call .unshard() first, on every rank."
     )
+
+
+def require_writable(tensor: torch.Tensor, entries: Sequence[Any]) -> None:
+    """Refuse an index that cuts a sharded axis. torch would collect a copy, write to that, and drop it."""
+    if not is_distributed(tensor):
+        return
+    sharded = {getattr(placement, "dim", None) for placement in tensor.placements}
+    for entry, axis in zip(entries, first_axes(entries, tensor.dim()), strict=False):
+        is_all = entry is None or entry is ... or (isinstance(entry, slice) and entry == slice(None))
+        if axis in sharded and not is_all:
+            raise blend(DeviceError, RuntimeError)(
+                f"{short_name(tensor.dtype)}{list(tensor.shape)} is {spread(tensor)}, and torch cannot write to a"
+                f" part of axis {axis}. Call .unshard() first, or shard another axis."
+            )

@@ -18,6 +18,7 @@ from toro._errors import DeviceError, ShapeError, ToroError, blend
 _DEFAULT_MESHES: dict[str, tuple[weakref.ref[Any], DeviceMesh]] = {}
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def place(tensor: torch.Tensor, dim: int | None, mesh: DeviceMesh | None, operation: str) -> torch.Tensor:
     """`tensor` sharded along `dim`, or replicated if that is `None`, over every axis of `mesh`."""
     if mesh is not None and not isinstance(mesh, DeviceMesh):

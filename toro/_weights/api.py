@@ -81,6 +81,7 @@ def load_into(
     """Copy saved weights into a module, or a mapping of Tensors: all of them, or on any error none.
 
     It sees through `{"state_dict": ...}`, `{"model": ...}` and the prefixes `module.` and `_orig_mod.`.
+    If the model holds a DTensor, every rank calls this.
 
     Args:
         model: What to fill. Its tensors keep their identity, dtype and device.
@@ -104,6 +105,7 @@ def save_checkpoint(
     """Save what training needs to resume exactly: the three objects, the random state, and `extra`.
 
     An extra that `load_checkpoint` could not load safely is refused before anything is written.
+    If the state holds a DTensor, every rank calls this and writes its own parts.
     """
     from toro._weights.checkpoints import write
 
@@ -116,7 +118,10 @@ def load_checkpoint(
     optimizer: torch.optim.Optimizer | None = None,
     scheduler: Stateful | None = None,
 ) -> dict[str, Any]:
-    """Restore the given objects and the random state, all or nothing, and return the checkpoint's extras."""
+    """Restore the given objects and the random state, all or nothing, and return the checkpoint's extras.
+
+    If they hold a DTensor, every rank calls this. The checkpoint may be of any number of ranks.
+    """
     from toro._weights.checkpoints import restore
 
     return restore(path, model, optimizer, scheduler)

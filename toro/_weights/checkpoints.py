@@ -103,8 +103,7 @@ def restore(source: Any, model: Any, optimizer: Any, scheduler: Any) -> dict[str
     with contextlib.ExitStack() as undo:
         with agreed(together):
             if own:
-                undo.callback(random_state.restore, random_state.capture())
-                _restore_random(own, file, together)
+                _restore_random(own, file, together, undo)
             if optimizer is not None:
                 # Loading replaces these two attributes, and leaves the old objects as they were.
                 undo.callback(
@@ -155,11 +154,14 @@ def _take_parts(tree: dict[Any, Any], is_toros: bool) -> dict[str, Any]:
     return parts
 
 
-def _restore_random(own: dict[str, Any], file: str, together: bool) -> None:
+def _restore_random(own: dict[str, Any], file: str, together: bool, undo: contextlib.ExitStack) -> None:
     try:
+        states = own.get("ranks") or [own["random"]]
+        random_state.start_gpus_for(states)
+        undo.callback(random_state.restore, random_state.capture())
         if "ranks" in own or together:
             rank = torch.distributed.get_rank() if is_in_group() else 0
-            random_state.restore_for_rank(own.get("ranks") or [own["random"]], rank)
+            random_state.restore_for_rank(states, rank)
         else:
             random_state.restore(own["random"])
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:

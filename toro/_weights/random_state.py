@@ -35,6 +35,12 @@ def _capture_for_rank() -> dict[str, Any]:
     return state | {"cuda": [state["cuda"][torch.cuda.current_device()]] if state["cuda"] else []}
 
 
+def start_gpus_for(states: list[dict[str, Any]]) -> None:
+    """Until CUDA starts, torch queues what is done to its generators, and runs an earlier `manual_seed` last."""
+    if any(state["cuda"] for state in states) and torch.cuda.is_available():
+        torch.cuda.init()
+
+
 def capture_all_ranks() -> list[dict[str, Any]]:
     """Each rank's state, on every rank."""
     with agreed() as step:

@@ -1,0 +1,41 @@
+"""The two commands behind `make gpu` run from a checkout that lacks the optional packages."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Run a module on a machine that has no GPU and none of these packages."""
+    for name in ("zlib_ng", "safetensors", "expecttest", "matplotlib"):
+        (tmp_path / f"{name}.py").write_text(f'raise ModuleNotFoundError("No module named {name!r}")')
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    options = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}}
+    return lambda *command: subprocess.run(
+        [sys.executable, "-m", *command], capture_output=True, text=True, **options
+    )
+
+
+def test_the_benchmark_runs(run):
+    done = run("benchmarks.cuda", "cpu")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("× |") == 7
+
+
+def test_the_tests_run_and_skip_what_they_lack(run):
+    only = ["-o", "python_files=test_storing.py test_surface.py", "--ignore-glob=tests/[!d]*/*"]
+    done = run("tests.devices", "cpu", *only, "-k", "cpu and saved_from", "-p", "no:cacheprovider")
+    assert done.returncode == 0, done.stdout
+    assert "7 passed" in done.stdout
+    assert "needs expecttest" in done.stdout
+
+
+def test_without_a_gpu_the_tests_fail_instead_of_all_skipping(run):
+    done = run("tests.devices")
+    assert (done.returncode, "finds no CUDA device" in done.stderr) == (1, True)
