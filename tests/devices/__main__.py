@@ -30,8 +30,14 @@ class OptionalPackages:
     """A test that needs a package of the `dev` extra is skipped where that is absent."""
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(self):
-        return _skipped_if_a_package_is_absent((yield))
+    def pytest_make_collect_report(self, collector):
+        report = _skipped_if_a_package_is_absent((yield))
+        if report.skipped:
+            # pytest keeps the half-imported module, which would mislead the next file that imports it.
+            package, _, name = collector.nodeid.removesuffix(".py").replace("/", ".").rpartition(".")
+            if sys.modules.pop(f"{package}.{name}", None):
+                vars(sys.modules[package]).pop(name, None)
+        return report
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self):

@@ -16,7 +16,10 @@ def run(tmp_path):
     for name in ("zlib_ng", "safetensors", "expecttest", "matplotlib"):
         (tmp_path / f"{name}.py").write_text(f'raise ModuleNotFoundError("No module named {name!r}")')
     path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
-    options = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}}
+    options = {
+        "cwd": ROOT,
+        "env": os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+    }
     return lambda *command: subprocess.run(
         [sys.executable, "-m", *command], capture_output=True, text=True, **options
     )
@@ -29,7 +32,7 @@ def test_the_benchmark_runs(run):
 
 
 def test_the_tests_run_and_skip_what_they_lack(run):
-    only = ["-o", "python_files=test_storing.py test_surface.py", "--ignore-glob=tests/[!d]*/*"]
+    only = ["-o", "python_files=test_storing.py test_operator_database.py"]
     done = run("tests.devices", "cpu", *only, "-k", "cpu and saved_from", "-p", "no:cacheprovider")
     assert done.returncode == 0, done.stdout
     assert "7 passed" in done.stdout

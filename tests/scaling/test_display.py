@@ -25,7 +25,7 @@ def _shown(tensor):
 @on_ranks(2)
 def test_one_rank_looks_while_the_other_goes_on():
     rows, copies = Tensor(WHOLE).shard(0).with_grad(), Tensor(WHOLE).replicate()
-    total, lopsided, late = rows.sum(), Tensor(WHOLE[:1]).shard(0), rows.detach().flip(0)
+    total, lopsided, late = rows.sum(), Tensor(WHOLE[:1]).shard(0), rows.detach().cumsum(0)
     total.backward()
     labels = Tensor([0, 1, 7]).shard(0)
     of_the_whole = [Tensor.stats, Tensor.summarize]

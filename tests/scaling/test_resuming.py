@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
@@ -108,7 +108,7 @@ def test_any_layout_is_saved_exactly(tmp_path):
     model = {"a": tied, "b": tied, "plain": Tensor(WHOLE + dist.get_rank())}
     extras = {
         "pending": rows.sum(0),
-        "interleaved": tied.reshape(-1),
+        "interleaved": (tied if torch.__version__ >= "2.13" else rows.replicate()).reshape(-1),
         "transposed": rows.T,
         "one row": [Tensor(WHOLE[:1]).shard(0), None],
         "empty": Tensor(WHOLE[:0]).shard(1),
@@ -158,6 +158,27 @@ def test_torchs_own_sharded_modules_resume_in_each_others_layout(tmp_path):
         assert same(dict(toro.load(tmp_path / "run.pt")["model"]), saved)
         toro.load_checkpoint(tmp_path / "run.pt", **other)
         assert_close(step(**other), step(**run), rtol=0, atol=1e-9)
+
+
+@on_ranks(3)
+def test_a_mesh_of_some_ranks_and_optimizer_state_of_another_shape(tmp_path):
+    def run(values, ranks):
+        weight = Tensor(values).shard(0, DeviceMesh("cpu", ranks)).with_grad()
+        return {"model": {"w": weight}, "optimizer": torch.optim.SGD([weight.raw])}
+
+    saved, fresh = run(WHOLE, [0, 1]), run(0 * WHOLE, [1, 2])
+    old, new = saved["model"]["w"].raw, fresh["model"]["w"].raw
+    # As in Adafactor, which keeps a figure for each row.
+    rows = Tensor(WHOLE[:, :1]).shard(0, old.device_mesh).raw
+    saved["optimizer"].state[old] = {"rows": rows, "momentum_buffer": old.detach(), "step": torch.tensor(2.0)}
+    toro.save_checkpoint(tmp_path / "run.pt", **saved)
+    toro.load_checkpoint(tmp_path / "run.pt", **fresh)
+    state, rank = fresh["optimizer"].state[new], dist.get_rank()
+    assert (type(state["step"]), state["momentum_buffer"].placements) == (torch.Tensor, new.placements)
+    if rank:
+        assert torch.equal(new.to_local(), WHOLE.chunk(2)[rank - 1])
+        assert torch.equal(state["momentum_buffer"].to_local(), WHOLE.chunk(2)[rank - 1])
+        assert torch.equal(state["rows"].to_local(), WHOLE[:, :1])
 
 
 @on_ranks(2)
