@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from toro._devices import DeviceLike, as_device
-from toro._errors import DTypeError, ShapeError, ToroError, blend
-from toro._matching.patterns import usual_dtype
+from toro._errors import DTypeError, ToroError, blend
 from toro._orders import Order, is_fortran, made_in, reversed_axes
 from toro._tensor import ops
 from toro._tensor.aliases import Ints, Number
 from toro._tensor.base import Base, TorchFn, call, given, wrap_one
 from toro._tensor.data import to_raw
-from toro.shapes import Shape
+from toro._tensor.placement import Placement, only_placement, shape_of, split
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
-
-Placement: TypeAlias = torch.dtype | torch.device | str | None
-"""A dtype or a device. Either, or both, may follow a factory's other arguments."""
-
-_PLACEMENTS = (torch.dtype, torch.device, str)
 
 
 class Creation(Base):
@@ -50,7 +44,7 @@ class Creation(Base):
         if isinstance(data, torch.Tensor) and not placement and dtype is None and device is None:
             self.raw = data
         else:
-            self.raw = to_raw(data, **_only_placement("Tensor", placement, dtype, device))
+            self.raw = to_raw(data, **only_placement("Tensor", placement, dtype, device))
 
     @staticmethod
     def of_array(
@@ -64,7 +58,7 @@ class Creation(Base):
 
         An array keeps its layout, unless `order` asks for another.
         """
-        made = wrap_one(to_raw(data, **_only_placement("of_array", placement, dtype, device)))
+        made = wrap_one(to_raw(data, **only_placement("of_array", placement, dtype, device)))
         return made if order is None else made.to_order(order)
 
     @staticmethod
@@ -80,7 +74,7 @@ class Creation(Base):
             raise blend(DTypeError, TypeError)(
                 f"of_list: {data!r} is not a list. For one number, use Tensor(x)."
             )
-        made = wrap_one(to_raw(list(data), **_only_placement("of_list", placement, dtype, device)))
+        made = wrap_one(to_raw(list(data), **only_placement("of_list", placement, dtype, device)))
         return made if order == "C" else made.to_order(order)
 
     @staticmethod
@@ -93,12 +87,12 @@ class Creation(Base):
         """Zeros.
 
         >>> from toro import I64, Cpu
-        >>> Tensor.zeros([2], I64, Cpu), Tensor.zeros(1, 2)
-        (Tensor([0, 0]), Tensor([[0., 0.]]))
+        >>> Tensor.zeros([2], I64, Cpu).tolist(), Tensor.zeros(1, 2).tolist()
+        ([0, 0], [[0.0, 0.0]])
         """
-        sizes, options = _split("zeros", shape, dtype, device)
+        sizes, options = split("zeros", shape, dtype, device)
         return call(
-            ops.zeros if order == "C" else _filled_in("zeros", order, ops.zeros), _shape(sizes), **options
+            ops.zeros if order == "C" else _filled_in("zeros", order, ops.zeros), shape_of(sizes), **options
         )
 
     @staticmethod
@@ -109,9 +103,9 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """Ones."""
-        sizes, options = _split("ones", shape, dtype, device)
+        sizes, options = split("ones", shape, dtype, device)
         return call(
-            ops.ones if order == "C" else _filled_in("ones", order, ops.ones), _shape(sizes), **options
+            ops.ones if order == "C" else _filled_in("ones", order, ops.ones), shape_of(sizes), **options
         )
 
     @staticmethod
@@ -122,9 +116,9 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """Uninitialised memory."""
-        sizes, options = _split("empty", shape, dtype, device)
+        sizes, options = split("empty", shape, dtype, device)
         return call(
-            ops.empty if order == "C" else _filled_in("empty", order, ops.empty), _shape(sizes), **options
+            ops.empty if order == "C" else _filled_in("empty", order, ops.empty), shape_of(sizes), **options
         )
 
     @staticmethod
@@ -136,14 +130,14 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """One value everywhere. It follows the shape: `full([2, 3], 0.5)`."""
-        sizes, options = _split("full", shape_and_value, dtype, device)
+        sizes, options = split("full", shape_and_value, dtype, device)
         if fill_value is None:
             if len(sizes) < 2:
                 raise blend(ToroError, TypeError)("full: give a shape and a value, as in full([2, 3], 0.5).")
             sizes, fill_value = sizes[:-1], sizes[-1]
         return call(
             ops.full if order == "C" else _filled_in("full", order, ops.full),
-            _shape(sizes),
+            shape_of(sizes),
             fill_value,
             **options,
         )
@@ -157,8 +151,10 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """Uniform values from `[0, 1)`."""
-        sizes, options = _split("rand", shape, dtype, device, generator)
-        return call(ops.rand if order == "C" else made_in("rand", order, ops.rand), _shape(sizes), **options)
+        sizes, options = split("rand", shape, dtype, device, generator)
+        return call(
+            ops.rand if order == "C" else made_in("rand", order, ops.rand), shape_of(sizes), **options
+        )
 
     @staticmethod
     def randn(
@@ -169,9 +165,9 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """Standard normal values."""
-        sizes, options = _split("randn", shape, dtype, device, generator)
+        sizes, options = split("randn", shape, dtype, device, generator)
         return call(
-            ops.randn if order == "C" else made_in("randn", order, ops.randn), _shape(sizes), **options
+            ops.randn if order == "C" else made_in("randn", order, ops.randn), shape_of(sizes), **options
         )
 
     @staticmethod
@@ -187,10 +183,10 @@ class Creation(Base):
         """Whole numbers from `[low, high)`: `randint(0, 5, [10, 3])`, or as in torch `randint(5, [10, 3])`."""
         make = ops.randint if order == "C" else made_in("randint", order, ops.randint)
         if isinstance(high, (list, tuple)):
-            sizes, options = _split("randint", (high, *shape), dtype, device, generator)
+            sizes, options = split("randint", (high, *shape), dtype, device, generator)
             return call(make, low, *sizes, **options)
-        sizes, options = _split("randint", shape, dtype, device, generator)
-        return call(make, low, high, _shape(sizes), **options)
+        sizes, options = split("randint", shape, dtype, device, generator)
+        return call(make, low, high, shape_of(sizes), **options)
 
     @staticmethod
     def randperm(
@@ -201,7 +197,7 @@ class Creation(Base):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """The numbers from 0 to `n - 1`, shuffled."""
-        return call(ops.randperm, n, **_only_placement("randperm", placement, dtype, device, generator))
+        return call(ops.randperm, n, **only_placement("randperm", placement, dtype, device, generator))
 
     @staticmethod
     def arange(
@@ -211,7 +207,7 @@ class Creation(Base):
         device: DeviceLike | None = None,
     ) -> Tensor:
         """Counting, with the end left out: `arange(end)`, `arange(start, end)` or `arange(start, end, step)`."""
-        numbers, options = _split("arange", bounds, dtype, device)
+        numbers, options = split("arange", bounds, dtype, device)
         if step is not None:
             numbers = (0, *numbers, step) if len(numbers) == 1 else (*numbers, step)
         return call(ops.arange, *numbers, **options)
@@ -226,7 +222,7 @@ class Creation(Base):
         device: DeviceLike | None = None,
     ) -> Tensor:
         """`steps` evenly spaced values from `start` to `end`, both included."""
-        return call(ops.linspace, start, end, steps, **_only_placement("linspace", placement, dtype, device))
+        return call(ops.linspace, start, end, steps, **only_placement("linspace", placement, dtype, device))
 
     @staticmethod
     def logspace(
@@ -239,7 +235,7 @@ class Creation(Base):
         device: DeviceLike | None = None,
     ) -> Tensor:
         """`base ** linspace(start, end, steps)`. The base, by default 10, may follow `steps`."""
-        numbers, options = _split("logspace", placement, dtype, device)
+        numbers, options = split("logspace", placement, dtype, device)
         return call(ops.logspace, start, end, steps, *numbers, **given(base=base), **options)
 
     @staticmethod
@@ -250,8 +246,8 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """Ones on the diagonal and zeros elsewhere. One size makes a square."""
-        sizes, options = _split("eye", shape, dtype, device)
-        return call(ops.eye if order == "C" else made_in("eye", order, ops.eye), *_shape(sizes), **options)
+        sizes, options = split("eye", shape, dtype, device)
+        return call(ops.eye if order == "C" else made_in("eye", order, ops.eye), *shape_of(sizes), **options)
 
     @staticmethod
     def causal_mask(
@@ -269,7 +265,7 @@ class Creation(Base):
         >>> Tensor.causal_mask(2).tolist()
         [[0.0, -inf], [0.0, 0.0]]
         """
-        options = _only_placement("causal_mask", placement, dtype, device)
+        options = only_placement("causal_mask", placement, dtype, device)
         return call(
             _causal_mask if order == "C" else made_in("causal_mask", order, _causal_mask), n, **options
         )
@@ -305,64 +301,3 @@ def _filled_in(name: str, order: Order, make: TorchFn) -> TorchFn:
     """`made_in` for a factory whose elements are all alike, which needs no copy."""
     is_fortran(name, order)
     return lambda shape, *args, **options: reversed_axes(make(shape[::-1], *args, **options)).detach()
-
-
-def _shape(sizes: tuple[Any, ...]) -> Any:
-    if len(sizes) != 1:
-        return sizes
-    if type(sizes[0]) is list or isinstance(sizes[0], (tuple, list)):
-        return sizes[0]
-    if isinstance(sizes[0], int):
-        return sizes
-    return tuple(sizes[0]) if isinstance(sizes[0], Sequence) or len(getattr(sizes[0], "shape", ())) else sizes
-
-
-def _split(
-    name: str,
-    args: tuple[Any, ...],
-    dtype: torch.dtype | None,
-    device: DeviceLike | None,
-    generator: torch.Generator | None = None,
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Take a dtype and a device off the end of `args`. Return the rest, and torch's keyword arguments."""
-    options: dict[str, Any] = {}
-    if dtype is not None:
-        options["dtype"] = dtype
-    if device is not None:
-        options["device"] = as_device(device)
-    if generator is not None:
-        options["generator"] = generator
-    while args and (args[-1] is None or isinstance(args[-1], _PLACEMENTS)):
-        args, last = args[:-1], args[-1]
-        key = "dtype" if isinstance(last, torch.dtype) else "device"
-        if last is None:
-            continue
-        if key in options:
-            raise blend(ToroError, TypeError)(f"{name}: the {key} is given twice: {last} and {options[key]}.")
-        options[key] = last if key == "dtype" else as_device(last)
-    if args and type(args[0]) is Shape:
-        args = (_exact(name, args[0], options), *args[1:])
-    return args, options
-
-
-def _exact(name: str, shape: Shape, options: dict[str, Any]) -> tuple[int, ...]:
-    """The sizes of `shape`. Its dtype goes into `options`, so that the new tensor matches it."""
-    if not all(isinstance(size, (int, torch.SymInt)) for size in shape):
-        raise blend(ShapeError, TypeError)(f"{name}: {shape} is a pattern. A new tensor needs exact sizes.")
-    if shape.dtype is not None:
-        options.setdefault("dtype", usual_dtype(shape.dtype))
-    return tuple(shape)
-
-
-def _only_placement(
-    name: str,
-    args: tuple[Any, ...],
-    dtype: torch.dtype | None,
-    device: DeviceLike | None,
-    generator: torch.Generator | None = None,
-) -> dict[str, Any]:
-    rest, options = _split(name, args, dtype, device, generator)
-    if rest:
-        cure = " For a shape, use Tensor.zeros; for values, put them in a list." if name == "Tensor" else ""
-        raise blend(ToroError, TypeError)(f"{name}: {rest[0]!r} is neither a dtype nor a device.{cure}")
-    return options
