@@ -58,9 +58,28 @@ def test_an_error_in_the_block_closes_it_and_passes_through():
 def test_a_closed_tensor_can_be_shown_hashed_and_closed_again():
     x = closed()
     x.close()
-    assert repr(x) == str(x) == repr(x.raw) == "<closed Tensor, was f32[2, 2]>"
+    assert repr(x) == str(x) == f"{x}" == repr(x.raw) == "<closed Tensor, was f32[2, 2]>"
+    assert x._repr_html_() is None  # so a notebook shows the text
     assert x in {x}
     assert not any(isinstance(item, torch.Tensor) for item in gc.get_referents(x))
+
+
+@pytest.mark.parametrize("name", ["show", "summarize", "stats", "plot", "plot_hist", "plot_image"])
+def test_looking_at_the_values_refuses(name):
+    with refused():
+        getattr(closed(), name)()
+
+
+@pytest.mark.parametrize("check_finite", [False, True])
+def test_watching_sees_through_a_with_block_and_refuses_after_it(check_finite):
+    other = torch.ones(2)
+    with toro.watch(check_finite) as steps:
+        with Tensor.ones(2).exp() as x:
+            x.sum()
+        for use in (Tensor.exp, torch.exp, other.add):
+            with refused():
+                use(x)
+    assert [step.name for step in steps] == ["ones", "exp", "sum"]
 
 
 def test_open_tensors_pay_nothing():

@@ -11,7 +11,7 @@ import torch
 
 from toro._errors import ToroError, blend
 
-_SHOWING = re.compile(r"__(repr|str)__|_repr_\w+_")
+_SHOWING = re.compile(r"__(repr|str|format)__|_repr_\w+_")
 
 
 class Closed:
