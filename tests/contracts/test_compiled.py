@@ -113,6 +113,14 @@ def test_layout_compiles():
     assert view.tolist() == [[1, 2], [3, 4]]
 
 
+def test_with_strides_compiles():
+    windows = torch.compile(lambda x: x.with_strides([1, 1]) * 2, backend="aot_eager", fullgraph=True)
+    x = Tensor.arange(4.0).view(2, 2).with_grad()
+    result = windows(x)
+    result.sum().backward()
+    assert (result.tolist(), x.grad.tolist()) == ([[0, 2], [2, 4]], [[2, 4], [2, 0]])
+
+
 def test_export_keeps_a_dynamic_axis_through_the_checks():
     class Net(torch.nn.Module):
         @checked

@@ -73,3 +73,10 @@ def test_slices_that_do_not_fit_are_refused(change, kind, cause):
 def test_a_number_has_no_rows():
     with pytest.raises(ShapeError, match="0-d"):
         Tensor(1.0).to_indexed_slices()
+
+
+def test_an_error_of_torchs_is_given_under_the_methods_name():
+    slices = Tensor([[1], [0]]).to_indexed_slices()
+    slices.values = Tensor([[1, 2]])
+    with pytest.raises(RuntimeError, match=r"^to_tensor: "):
+        slices.to_tensor()

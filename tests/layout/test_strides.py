@@ -117,6 +117,27 @@ def test_astype_takes_torchs_dtypes_and_nothing_else():
             Tensor([1]).astype(bad)
 
 
+@pytest.mark.parametrize("name", ["i8", "u8"])
+def test_a_name_that_toro_and_numpy_read_differently_is_refused(name):
+    for use in (Tensor([1]).astype, lambda dtype: Tensor.of_buffer(bytearray(8), [1], dtype=dtype)):
+        with pytest.raises(DTypeError, match="8 bits to toro, but 8 bytes to numpy"):
+            use(name)
+
+
+def test_of_buffer_holds_to_the_dtype_of_a_shape():
+    shape, octets = toro.Shape(2, dtype=F32), bytearray(np.float32([1, 2]).tobytes())
+    assert Tensor.of_buffer(octets, shape, dtype=F32).tolist() == [1, 2]
+    with pytest.raises(DTypeError, match=r"of_buffer: .* its dtype is u8, not f32"):
+        Tensor.of_buffer(octets, shape)
+
+
+def test_with_strides_works_inside_transforms():
+    a = np.arange(8.0).reshape(2, 2, 2)
+    windows = toro.vmap(lambda x: x.with_strides([1, 1]))(Tensor(a))
+    assert windows.tolist() == as_strided(a, a.shape, (32, 8, 8)).tolist()
+    assert toro.grad(lambda x: x.with_strides([1, 1]).sum())(Tensor(a[0])).tolist() == [[1, 2], [1, 0]]
+
+
 def test_of_buffer_takes_and_refuses_what_numpy_does():
     rng, refused = random.Random(0), 0
     storage = np.arange(100.0)

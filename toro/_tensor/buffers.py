@@ -29,17 +29,19 @@ def of_buffer(
         raise blend(ShapeError, ValueError)(f"of_buffer: start={start!r} is not a position from 0 up.")
     flat = _flat_tensor(data, dtype) if isinstance(data, torch.Tensor) else _flat_buffer(data, dtype)
     start = operator.index(start)
-    steps = _checked(
-        "of_buffer", sizes, strides_of(sizes, order) if strides is None else strides, start, len(flat)
-    )
+    steps = _steps("of_buffer", sizes, strides_of(sizes, order) if strides is None else strides)
+    _require_within("of_buffer", sizes, steps, start, len(flat))
     return flat[start:].as_strided(sizes, [step * flat.stride(0) for step in steps])
 
 
 def with_strides(raw: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """A view of the same shape from the same start, within the whole storage."""
     require_strides("with_strides", raw)
-    length = raw.untyped_storage().nbytes() // raw.itemsize
-    steps = _checked("with_strides", raw.shape, strides, int(raw.storage_offset()), length)
+    steps = _steps("with_strides", raw.shape, strides)
+    # The storage is asked for only when it matters, since transforms and torch.compile hide it.
+    if _reach(raw.shape, steps) > _reach(raw.shape, raw.stride()):
+        length = raw.untyped_storage().nbytes() // raw.itemsize
+        _require_within("with_strides", raw.shape, steps, int(raw.storage_offset()), length)
     # torch sends gradients only to the elements that the old view has, and drops the rest.
     if raw.requires_grad and torch.is_grad_enabled() and not _stays_within(raw, steps):
         raise blend(GradError, RuntimeError)(
@@ -58,23 +60,29 @@ def require_strides(operation: str, raw: torch.Tensor) -> None:
         )
 
 
-def _checked(operation: str, shape: Sequence[int], strides: Any, start: int, length: int) -> list[int]:
+def _steps(operation: str, shape: Sequence[int], strides: Any) -> list[int]:
     try:
         steps = list(map(operator.index, strides))
     except TypeError:
         raise blend(ShapeError, TypeError)(
-            f"{operation}: the strides {strides!r} are not whole numbers."
+            f"{operation}: the strides {strides!r} are not whole numbers, one for each axis."
         ) from None
     if len(steps) != len(shape):
         cause = "it takes one stride for each axis"
     elif any(step < 0 for step in steps):
         cause = "torch has no negative strides. Use .flip(), which copies"
-    elif size_of(shape) and (last := start + _reach(shape, steps)) >= length:
+    else:
+        return steps
+    raise blend(ShapeError, ValueError)(f"{operation}: shape {list(shape)}, strides {steps}: {cause}.")
+
+
+def _require_within(operation: str, shape: Sequence[int], steps: list[int], start: int, length: int) -> None:
+    if size_of(shape) and (last := start + _reach(shape, steps)) >= length:
         cause = f"the index {[size - 1 for size in shape]} would be element {last} of a buffer of {length}"
     elif start > length:
         cause = f"the start is beyond a buffer of {length}"
     else:
-        return steps
+        return
     raise blend(ShapeError, ValueError)(
         f"{operation}: shape {list(shape)}, strides {steps}, start {start}: {cause}."
     )

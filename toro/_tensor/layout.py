@@ -13,11 +13,14 @@ from torch import Tensor as Raw
 from toro._errors import DTypeError, blend
 from toro._exchange.blocks import blocks
 from toro._explain import describe
+from toro._matching.faults import error_for
+from toro._matching.matcher import match
 from toro._orders import Order, in_order, is_fortran, order_of
 from toro._tensor import buffers
 from toro._tensor.aliases import Ints
 from toro._tensor.base import Base, call
 from toro._tensor.closed import Closed
+from toro.shapes import Shape
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
@@ -82,7 +85,11 @@ class Layout(Base):
         [[1, 4], [2, 5]]
         """
         wanted = None if dtype is None else _as_dtype("of_buffer", dtype)
-        return call(buffers.of_buffer, data, shape, strides, start, order, wanted)
+        view: Tensor = call(buffers.of_buffer, data, shape, strides, start, order, wanted)
+        # A Shape's dtype is only checked: to read the bytes as that would turn an array of another into noise.
+        if type(shape) is Shape and (fault := match("", shape._pattern, view.raw, {}, [])):
+            raise error_for(fault, "of_buffer")
+        return view
 
     def with_strides(self, strides: Sequence[int]) -> Tensor:
         """A view of the same shape and start with other strides, checked against the memory's bounds."""
@@ -113,6 +120,10 @@ class Layout(Base):
 def _as_dtype(operation: str, dtype: Any) -> torch.dtype:
     if isinstance(dtype, torch.dtype):
         return dtype
+    if isinstance(dtype, str) and dtype in ("i8", "u8"):
+        raise blend(DTypeError, ValueError)(
+            f'{operation}: "{dtype}" is 8 bits to toro, but 8 bytes to numpy. Write it out, as in "int8".'
+        )
     try:
         # numpy's reading comes first, so "float" is 64 bits wide, as `float` is. It would read None as that too.
         described = np.dtype("void" if dtype is None else dtype)

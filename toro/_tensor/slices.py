@@ -50,10 +50,11 @@ class IndexedSlices:
 
     def to_tensor(self) -> Tensor:
         """The dense tensor. Rows with the same index are summed, and gradients flow to `values`."""
-        return call(_scatter, self.indices, self.values, self.dense_shape)
+        return call(to_tensor, self.indices, self.values, self.dense_shape)
 
 
-def _scatter(indices: torch.Tensor, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+def to_tensor(indices: torch.Tensor, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """The work of the method, under its name, which errors give."""
     strays = indices[(indices < 0) | (indices >= shape[0])]
     if len(strays):
         raise blend(IndexingError, IndexError)(
