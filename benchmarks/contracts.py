@@ -41,8 +41,14 @@ def theirs(x: TheirRows, w: TheirSquare) -> TheirRows:
 
 
 def report_expect(names):
-    calls = ["x.expect(4, 4)", 'x.expect("b", "d")', 'x.expect("b", 4, ..., dtype=F32)']
-    calls += ['x.expect("b", "d", d=4)', 'x.expect("t", "t+0")', 'x.expect("b", "2*d")']
+    calls = [
+        "x.expect(4, 4)",
+        "x.expect([4, 4])",
+        "x.expect(x.shape)",
+        'x.expect("b", "d")',
+        'x.expect("b", 4, ..., dtype=F32)',
+    ]
+    calls += ['x.expect("b", "d", d=4)', 'x.expect("b", "2*d")']
     rows = []
     for code in calls:
         seconds = interleaved({"add": "raw + raw", "expect": code}, names=names, rounds=60)

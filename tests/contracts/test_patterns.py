@@ -105,6 +105,8 @@ def test_any_word_is_a_name():
         ((False, "unusual"), "whole number"),
         ((slice(None),), "whole number"),
         (([1], [2]), "whole number"),
+        ((torch.tensor(2.5),), "whole number"),
+        *[((array,), "give its .shape") for array in (Tensor([2]), torch.ones(2, 3), np.array([2, 3]))],
         *[
             ((text,), "joined by")
             for text in ("", "t/2", "t**2", "t+", "2d", "1e3", "-t", "f(t)", "a.b", "t//0", "()")
@@ -175,6 +177,8 @@ def test_a_pin_must_be_a_size_for_a_name_of_the_pattern():
         x.expect("b", "d", dd=3)
     with pytest.raises(ShapeError, match=r"d=3\.0 is not a size"):
         x.expect("b", "d", d=3.0)
+    with pytest.raises(ShapeError, match="is not a size"):
+        x.expect("b", "d", d=Tensor(3.5))
 
 
 def test_expect_takes_a_whole_shape():
@@ -188,6 +192,14 @@ def test_a_size_that_changes_is_read_afresh():
     size = torch.tensor(2)
     assert fits([2], size)
     assert not fits([2], size.add_(1))
+
+
+def test_a_list_that_changes_is_read_afresh():
+    x, axes = Tensor.zeros(2, 3), [2, "d"]
+    assert x.expect(axes) is x.expect(tuple(axes)) is x
+    axes[0] = 4
+    with pytest.raises(ShapeError, match="axis 0 is 2, not 4"):
+        x.expect(axes)
 
 
 def test_the_shorthand_is_the_annotation():

@@ -26,6 +26,8 @@ def parse(text: str) -> Formula | None:
     >>> parse("2 * d + 1")
     ('+', ('*', 2, 'd'), 1)
     """
+    if text.isidentifier():
+        return text
     stack: list[Formula] = []
     for word in _postfix(text).split():
         if word not in ("+", "-", "*", "//"):

@@ -86,15 +86,31 @@ def _read(axis: Any, axes: tuple[Any, ...]) -> tuple[Any, Any]:
             raise _bad_axis(axis, axes, ValueError, _cure(axis))
         if not isinstance(size, int):
             return "".join(axis.split()) if isinstance(size, tuple) else size, size
-    elif type(axis) is int or isinstance(axis, torch.SymInt):
-        size = axis
-    elif isinstance(axis, bool) or not hasattr(axis, "__index__"):
-        raise _bad_axis(axis, axes, TypeError, "Use a whole number, a name in quotes, None or `...`.")
-    else:
-        size = operator.index(axis)
+    elif (size := as_size(axis)) is None:
+        cure = "Use a whole number, a name in quotes, None or `...`."
+        if len(axes) == 1 and _is_array(axis):
+            cure = "For its shape, give its .shape; for its values, its .tolist()."
+        raise _bad_axis(axis, axes, TypeError, cure)
     if size < 0:
         raise _bad_axis(axis, axes, ValueError, "For any size, use None.")
     return size, size
+
+
+def as_size(value: Any) -> Any:
+    """`value` as an int, or as it is if it is symbolic. `None` if it is no whole number."""
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value
+    # A vector of one element would pass for its value, where its shape may be meant.
+    if isinstance(value, bool) or _is_array(value):
+        return None
+    try:
+        return operator.index(value)
+    except TypeError:
+        return None
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "ndim") and value.ndim > 0
 
 
 def _spread(axes: tuple[Any, ...], dtype: Kind) -> tuple[tuple[Any, ...], Kind]:
@@ -136,14 +152,17 @@ def usual_dtype(kind: torch.dtype | str) -> torch.dtype:
 
 
 def _written(axes: tuple[Any, ...]) -> str:
-    parts = ["..." if axis is ... else f'"{axis}"' if isinstance(axis, str) else repr(axis) for axis in axes]
-    return f"[{', '.join(parts)}]"
+    return f"[{', '.join(map(_entry, axes))}]"
+
+
+def _entry(axis: Any) -> str:
+    if _is_array(axis):
+        return f"<{type(axis).__name__}>"
+    return "..." if axis is ... else f'"{axis}"' if isinstance(axis, str) else repr(axis)
 
 
 def _bad_axis(axis: Any, axes: tuple[Any, ...], standard: type[Exception], cure: str) -> ShapeError:
-    return blend(ShapeError, standard)(
-        f"Shape: in {_written(axes)}, {_written((axis,))[1:-1]} is not an axis. {cure}"
-    )
+    return blend(ShapeError, standard)(f"Shape: in {_written(axes)}, {_entry(axis)} is not an axis. {cure}")
 
 
 def _cure(text: str) -> str:

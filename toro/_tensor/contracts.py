@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from toro._errors import ShapeError, blend
 from toro._matching.faults import error_for
 from toro._matching.matcher import Bound, match, settle
-from toro._matching.patterns import Axis, Kind, Pattern, pattern_of
+from toro._matching.patterns import Axis, Kind, Pattern, as_size, pattern_of
 from toro._tensor.base import Base
 from toro.shapes import Shape
 
@@ -43,6 +42,8 @@ class Contracts(Base):
         if is_dynamo_compiling():
             pattern = pattern_of(axes, dtype)
         else:
+            if axes and type(axes[0]) is list and len(axes) == 1:
+                axes = (tuple(axes[0]),)
             try:
                 pattern = _patterns[axes, dtype]
             except (KeyError, TypeError):
@@ -77,7 +78,8 @@ class Contracts(Base):
 
 def _remember(axes: tuple[Any, ...], dtype: Kind) -> Pattern:
     pattern = pattern_of(axes, dtype)
-    if _LASTING.issuperset(map(type, axes)) and all(type(size) is int for _, size in pattern.fixed):
+    entries = axes[0] if len(axes) == 1 and type(axes[0]) is tuple else axes
+    if _LASTING.issuperset(map(type, entries)) and all(type(size) is int for _, size in pattern.fixed):
         if len(_patterns) >= _MOST_PATTERNS:
             _patterns.clear()
         _patterns[axes, dtype] = pattern
@@ -89,6 +91,6 @@ def _pin(name: str, size: Any, pattern: Pattern) -> Any:
         raise blend(ShapeError, ValueError)(
             f"expect: {name}={size!r} pins a name that {pattern} does not have."
         )
-    if isinstance(size, bool) or not hasattr(size, "__index__"):
+    if (pinned := as_size(size)) is None:
         raise blend(ShapeError, TypeError)(f"expect: {name}={size!r} is not a size.")
-    return size if isinstance(size, torch.SymInt) else operator.index(size)
+    return pinned
