@@ -152,6 +152,7 @@ def test_gradients_pass_through_promotion():
         ([{"x": 1}, {"x": 1, "y": 1}], ValueError, "record 0 has no field 'y', which record 1 has"),
         ([{"x": None}, {"x": z(1)}], TypeError, "field 'x' is None in record 0, but a tensor in record 1"),
         ([{"x": z(1)}, {"x": z(1, 1)}], ShapeError, "record 1.*cannot add an axis"),
+        ([{"x": z(1).to_sparse()}, {"x": z(2).to_sparse()}], ShapeError, "record 1.*Only dense tensors"),
         ([{"x": z(1)}, {"x": z(1, "meta")}], DeviceError, "on meta in record 1"),
     ],
 )
@@ -159,6 +160,14 @@ def test_records_that_do_not_fit_are_named(records, kind, cause):
     with pytest.raises(kind, match=cause) as caught:
         collate(records, pad=0)
     assert isinstance(caught.value, ToroError)
+
+
+def test_a_pad_for_a_field_without_tensors_is_refused():
+    with pytest.raises(TypeError, match=r"'ids', which holds no tensors\. Make a Tensor of each list"):
+        collate([{"ids": [1, 2]}, {"ids": [3]}], pad={"ids": 0})
+    with pytest.raises(TypeError, match=r"as in 'a\.x'"):
+        collate([{"a": {"x": z(1)}}, {"a": {"x": z(2)}}], pad={"a": 0})
+    assert collate([{"mask": None}], pad={"mask": 0}) == {"mask": [None]}
 
 
 @pytest.mark.parametrize("workers", [0, 1])

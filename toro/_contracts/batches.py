@@ -79,9 +79,11 @@ class _Collator:
                 raise blend(ToroError, TypeError)(
                     f"collate: field {name!r} is {_what(values[gap])} in record {gap}, but a tensor in record {i}."
                 )
-        if all(fields_of(value) is not None for value in values):
-            return self.columns(values, f"{name}.")
-        return values
+        is_nested = all(fields_of(value) is not None for value in values)
+        if name in self.pads and (is_nested or not kinds.isdisjoint((list, tuple))):
+            cure = f"Name its fields, as in '{name}.x'." if is_nested else "Make a Tensor of each list."
+            raise blend(ToroError, TypeError)(f"collate: pad names {name!r}, which holds no tensors. {cure}")
+        return self.columns(values, f"{name}.") if is_nested else values
 
 
 def _what(value: Any) -> str:
@@ -129,12 +131,8 @@ def _stack(raws: list[torch.Tensor], name: str, pad: Any) -> torch.Tensor:
         if raw.device != device:
             raise blend(DeviceError, RuntimeError)(_differs(raws, i, name, "Move them to one device."))
         if raw.shape != shape:
-            if raw.dim() != len(shape):
-                raise blend(ShapeError, RuntimeError)(_differs(raws, i, name, "Padding cannot add an axis."))
-            if pad is None:
-                raise blend(ShapeError, RuntimeError)(
-                    _differs(raws, i, name, "To fill up the shorter, give pad=.")
-                )
+            if cure := _why_not_padded(first, raw, pad):
+                raise blend(ShapeError, RuntimeError)(_differs(raws, i, name, cure))
             is_ragged = True
     dtypes = dict.fromkeys(raw.dtype for raw in raws)
     try:
@@ -144,6 +142,14 @@ def _stack(raws: list[torch.Tensor], name: str, pad: Any) -> torch.Tensor:
         return _padded(raws, name, pad) if is_ragged else torch.stack(raws)
     except Exception as error:
         raise explain(error, torch.stack, (raws,), name=f"collate: field {name!r}")  # noqa: B904
+
+
+def _why_not_padded(first: torch.Tensor, raw: torch.Tensor, pad: Any) -> str:
+    if raw.dim() != first.dim():
+        return "Padding cannot add an axis."
+    if raw.layout is not torch.strided or first.layout is not torch.strided:
+        return "Only dense tensors can be padded."
+    return "To fill up the shorter, give pad=." if pad is None else ""
 
 
 def _differs(raws: list[torch.Tensor], i: int, name: str, cure: str) -> str:
