@@ -7,6 +7,7 @@ import __future__
 
 import asyncio
 import dataclasses
+import functools
 import gc
 import inspect
 import pickle
@@ -16,7 +17,7 @@ import types
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Final, Literal, NamedTuple, Optional
+from typing import Annotated, Final, Literal, NamedTuple, Optional, TypeVar
 
 import numpy as np
 import pytest
@@ -182,6 +183,67 @@ def test_methods_of_every_kind():
             method(z(4))
     with pytest.raises(ShapeError, match="result"):
         layer.weight
+
+
+def test_a_setter_and_a_cached_property_are_checked():
+    class Layer:
+        @property
+        def bias(self):
+            return self._bias
+
+        @checked
+        @bias.setter
+        def bias(self, value: Tensor[3]):
+            self._bias = value
+
+        @checked
+        @functools.cached_property
+        def twice(self) -> Tensor[6]:
+            return Tensor.cat([self._bias, self._bias])
+
+    layer, other = Layer(), Layer()
+    layer.bias, other._bias = z(3), z(4)
+    with pytest.raises(ShapeError, match=r"Layer.bias: value, f32\[4\]"):
+        layer.bias = z(4)
+    assert (layer.bias.shape, layer.twice is layer.twice) == ((3,), True)
+    with pytest.raises(ShapeError, match=r"Layer\.twice: result"):
+        other.twice
+
+
+def test_a_default_of_none_may_be_handed_on():
+    @checked
+    def f(x: Tensor["n"], mask: Tensor["n"] = None):
+        return mask
+
+    assert f(z(2), None) is f(z(2), mask=None) is None
+    with pytest.raises(ShapeError, match="f: mask"):
+        f(z(2), z(3))
+    with pytest.raises(TypeError, match="x is None"):
+        f(None)
+
+
+def test_the_bound_of_a_type_variable_is_checked():
+    Row = TypeVar("Row", bound=Tensor[3])
+
+    @checked
+    def f(x: Row) -> Row:
+        return x[1:]
+
+    with pytest.raises(ShapeError, match="f: result"):
+        f(z(3))
+
+
+def test_an_annotation_may_use_any_variable_around_it():
+    width, layer, table, loop = np.int64(3), torch.nn.Linear(4, 1), z(5), []
+    loop.append(loop)
+
+    @checked
+    def f(x: Tensor[width, layer.in_features, len(table)]):
+        return x
+
+    assert f(z(3, 4, 5)).shape == (3, 4, 5)
+    with pytest.raises(ShapeError, match=r"\[3, 4, 5\]: axis 2 is 6"):
+        f(z(3, 4, 6))
 
 
 def test_a_coroutine_is_checked_on_what_it_returns():

@@ -129,6 +129,8 @@ def _opened(hint: Any) -> tuple[Any, list[Shape]]:
             hint = hint.__value__
         elif isinstance(hint, typing.NewType):
             hint = hint.__supertype__
+        elif isinstance(hint, typing.TypeVar) and hint.__bound__ is not None:
+            hint = hint.__bound__
         else:
             return hint, shapes
 

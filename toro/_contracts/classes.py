@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Mapping
+from dataclasses import MISSING
 from typing import Any
 
 from toro._contracts.checks import Builder, Check
 from toro._contracts.choices import finish
 from toro._contracts.functions import standing_for, when_possible
-from toro._contracts.hints import Resolver
+from toro._contracts.hints import Resolver, without_data
 from toro._contracts.records import is_model
 from toro._matching.faults import error_for
 from toro._matching.matcher import Bound, Fault
@@ -39,14 +40,14 @@ def check_dataclass(cls: Any, local_names: Mapping[str, Any]) -> None:
 
 def check_model(cls: Any, local_names: Mapping[str, Any]) -> None:
     """Add a last step to the validation of a pydantic model or dataclass, and of its subclasses."""
-    from pydantic import BaseModel, ValidationError, model_validator
+    from pydantic import BaseModel, model_validator
     from pydantic.dataclasses import rebuild_dataclass
 
     from toro._matching.field import invalid
 
     # pydantic is sure to know a model's fields only once it validates with it, so the checks are made then.
     checks: dict[type, Check | None] = {}
-    assign = cls.__setattr__
+    kept_names = without_data(local_names)
 
     class Carrier(BaseModel):
         """pydantic enters validators only as a class is made, so this one is made to have its entry copied."""
@@ -55,28 +56,40 @@ def check_model(cls: Any, local_names: Mapping[str, Any]) -> None:
         def _toro_check_shapes(self) -> Any:
             kind = type(self)
             if kind not in checks:
-                checks[kind] = Builder(Resolver(local_names, final=True)).build(kind, kind.__name__)
+                checks[kind] = Builder(Resolver(kept_names, final=True)).build(kind, kind.__name__)
             if fault := _fault(checks[kind], self):
                 raise invalid(error_for(fault))
             return self
 
-    # With `validate_assignment`, pydantic stores a value before a model's validators have seen it.
-    def __setattr__(self: Any, name: str, value: Any) -> None:
-        config = self.model_config if is_model(cls) else self.__pydantic_config__
-        if not config.get("validate_assignment"):
-            return assign(self, name, value)  # type: ignore[no-any-return]
-        before = copy.copy(self)
+    cls._toro_check_shapes = Carrier._toro_check_shapes
+    cls.__pydantic_decorators__.model_validators.update(Carrier.__pydantic_decorators__.model_validators)
+    rebuild = cls.model_rebuild if is_model(cls) else functools.partial(rebuild_dataclass, cls)
+    rebuild(force=True, raise_errors=False, _types_namespace=local_names)
+    # Last, since in pydantic 2.11 rebuilding a dataclass replaces its `__setattr__`.
+    _undo_refused_assignments(cls)
+
+
+def _undo_refused_assignments(cls: Any) -> None:
+    """With `validate_assignment`, pydantic stores a value before the check across fields has seen it."""
+    from pydantic import ValidationError
+
+    assign = cls.__setattr__
+
+    def on_model(self: Any, name: str, value: Any) -> None:
+        before = copy.copy(self) if self.model_config.get("validate_assignment") else self
         try:
             assign(self, name, value)
         except ValidationError:
-            if is_model(cls):
-                self.__setstate__(before.__getstate__())
-            elif hasattr(before, name):
-                object.__setattr__(self, name, getattr(before, name))
+            self.__setstate__(before.__getstate__())
             raise
 
-    cls._toro_check_shapes = Carrier._toro_check_shapes
-    cls.__pydantic_decorators__.model_validators.update(Carrier.__pydantic_decorators__.model_validators)
-    cls.__setattr__ = __setattr__
-    rebuild = cls.model_rebuild if is_model(cls) else functools.partial(rebuild_dataclass, cls)
-    rebuild(force=True, raise_errors=False, _types_namespace=local_names)
+    def on_dataclass(self: Any, name: str, value: Any) -> None:
+        before = getattr(self, name, MISSING) if name in self.__dataclass_fields__ else MISSING
+        try:
+            assign(self, name, value)
+        except ValidationError:
+            if before is not MISSING:
+                object.__setattr__(self, name, before)
+            raise
+
+    cls.__setattr__ = on_model if is_model(cls) else on_dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Mapping
 from types import FrameType
@@ -23,9 +24,12 @@ def _decorate(target: Any, names: Mapping[str, Any]) -> Any:
     if isinstance(target, (staticmethod, classmethod)):
         return type(target)(_decorate(target.__func__, names))
     if isinstance(target, property):
-        return target.getter(_decorate(target.fget, names))
+        getter, setter = (f and _decorate(f, names) for f in (target.fget, target.fset))
+        return target.getter(getter).setter(setter)  # type: ignore[arg-type]
+    if isinstance(target, functools.cached_property):
+        return type(target)(_decorate(target.func, names))
     if not isinstance(target, type):
-        if inspect.isroutine(inspect.unwrap(target)):
+        if inspect.isroutine(inspect.unwrap(target)) and hasattr(target, "__qualname__"):
             return checked_function(target, names)
     elif is_model(target) or "__pydantic_decorators__" in vars(target):
         check_model(target, names)
@@ -41,19 +45,9 @@ def _decorate(target: Any, names: Mapping[str, Any]) -> Any:
 
 
 def _local_names(frame: FrameType | None) -> dict[str, Any]:
-    """The variables of the class bodies and the function around a definition that an annotation could use.
-
-    Tensors and other data are left out, so that no check keeps them alive.
-    """
+    """The variables of the class bodies and the function around a definition."""
     names: dict[str, Any] = {}
     while frame is not None and frame.f_locals is not frame.f_globals:
-        names = {name: value for name, value in frame.f_locals.items() if _may_annotate(value)} | names
+        names = {**frame.f_locals, **names}
         frame = None if frame.f_code.co_flags & inspect.CO_OPTIMIZED else frame.f_back
     return names
-
-
-def _may_annotate(value: Any) -> bool:
-    kind = type(value)
-    if issubclass(kind, (tuple, list)):
-        return all(map(_may_annotate, value))
-    return not hasattr(kind, "__array__") and not hasattr(kind, "state_dict")

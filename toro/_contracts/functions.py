@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from toro._contracts.checks import Builder, Check
 from toro._contracts.choices import finish
-from toro._contracts.hints import NotYet, Resolver, annotations_of
+from toro._contracts.hints import NotYet, Resolver, annotations_of, without_data
 from toro._matching.faults import error_for
 from toro._matching.matcher import Bound
 from toro._torch_private import at_compile_time
@@ -99,6 +99,7 @@ def when_possible(
     try:
         made.append(make(Resolver(local_names, final=False)))
     except NotYet:
+        local_names = without_data(local_names)
         return made, prepare
     return made, None
 
@@ -113,18 +114,19 @@ def standing_for(function: Callable[..., Any], wrapper: Any) -> Callable[..., An
 def _plan(function: Callable[..., Any], resolver: Resolver, name: str) -> _Plan:
     written, builder = annotations_of(function), Builder(resolver)
     global_names = getattr(inspect.unwrap(function), "__globals__", {})
+    parameters = list(inspect.signature(function).parameters.values())
+    optional = [p.name for p in parameters if p.default is None]
     checks: dict[str, Check] = {}
     waiting = None
     for key, annotation in written.items():
         where = f"{key} in {name}"
         try:
             if check := builder.build(resolver.hint(annotation, global_names, where), where):
-                checks[key] = check
+                checks[key] = _or_none(check) if key in optional else check
         except NotYet as error:
             waiting = error  # the other annotations may still hold a bad pattern
     if waiting:
         raise waiting
-    parameters = list(inspect.signature(function).parameters.values())
     keywords = [
         p.name for p in parameters if p.kind in (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
     ]
@@ -143,3 +145,8 @@ def _plan(function: Callable[..., Any], resolver: Resolver, name: str) -> _Plan:
             default = p.default if hasattr(type(p.default), "__torch_function__") else None
             single.append((place, p.name, checks[p.name], p.name in keywords, default))
     return single, variadic, checks.get("return")
+
+
+def _or_none(check: Check) -> Check:
+    """For a parameter whose default is `None`, which a caller may hand on."""
+    return lambda label, value, bound, later: None if value is None else check(label, value, bound, later)

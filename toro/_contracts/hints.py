@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import numbers
 import re
 import sys
 import typing
@@ -103,6 +104,22 @@ class Resolver:
                     text = re.sub(r"^(\w+\.)?Final\[(.*)\]$", r"\2", text) if isinstance(text, str) else text
                     hints[name] = inner.hint(text, module, f"{cls.__name__}.{name}")
         return {name: hints[name] for name in wanted if name in hints}
+
+
+def without_data(names: Mapping[str, Any]) -> dict[str, Any]:
+    """`names` as a check may keep them for later: without the tensors and modules that it would hold alive."""
+    return {
+        name: value
+        for name, value in names.items()
+        if not any(map(_is_data, value if type(value) in (tuple, list) else [value]))
+    }
+
+
+def _is_data(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, numbers.Number):
+        return False
+    return hasattr(kind, "__array__") or hasattr(kind, "state_dict")
 
 
 def annotations_of(owner: Any) -> dict[str, Any]:
