@@ -21,6 +21,7 @@ def readable(tensor: torch.Tensor, operation: str) -> torch.Tensor:
     """
     if is_lazy(tensor):
         raise blend(ToroError, RuntimeError)(f"{operation}: {describe(tensor)} has no values yet.")
+    tensor.dim()  # a closed one raises
     plain = torch.func.debug_unwrap(tensor).detach()
     if plain.is_nested:
         return torch.cat([part.reshape(-1) for part in plain.unbind()])

@@ -63,6 +63,8 @@ class Protocols(Base):
         return self._query(Raw.__index__)
 
     def __format__(self, spec: str) -> str:
+        if not spec and not isinstance(self.raw, Raw):  # closed
+            return repr(self)
         if self.raw.dim() == 0 and not self.raw.is_meta:
             return format(self.raw.item(), spec)
         if spec:
