@@ -17,16 +17,31 @@ _SUBSCRIPTS = {dis.opmap[name] for name in ("BINARY_SUBSCR", "STORE_SUBSCR") if 
 _BINARY_SUBSCRIPT = [
     (dis.opmap["BINARY_OP"], i) for i, (_, symbol) in enumerate(getattr(dis, "_nb_ops", ())) if symbol == "[]"
 ]
+# Up to Python 3.10 each has an opcode of its own.
+_AUGMENTING = {code for name, code in dis.opmap.items() if name.startswith("INPLACE_")}
+_BINARY_AUGMENTING = [
+    (dis.opmap["BINARY_OP"], i)
+    for i, (name, _) in enumerate(getattr(dis, "_nb_ops", ()))
+    if "INPLACE" in name
+]
 _NO_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT")
 _NAME_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL", "STORE_FAST_LOAD_FAST")
 
 
 def is_subscripting(frame: FrameType | None) -> bool:
     """Whether `frame` is evaluating `a[b]` or `a[b] = c`."""
-    if frame is None:
-        return False
-    code, at = frame.f_code.co_code, frame.f_lasti
-    return code[at] in _SUBSCRIPTS or (code[at], code[at + 1]) in _BINARY_SUBSCRIPT
+    opcode, argument = _instruction(frame)
+    return opcode in _SUBSCRIPTS or (opcode, argument) in _BINARY_SUBSCRIPT
+
+
+def is_augmenting(frame: FrameType | None) -> bool:
+    """Whether `frame` is evaluating `a += b` or the like."""
+    opcode, argument = _instruction(frame)
+    return opcode in _AUGMENTING or (opcode, argument) in _BINARY_AUGMENTING
+
+
+def _instruction(frame: FrameType | None) -> bytes:
+    return b"\0\0" if frame is None else frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
 
 
 def callee(frame: FrameType) -> tuple[Any, str]:

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
-_ATOMS = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size)
+_ATOMS = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size, np.ndarray)
 
 
 def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:

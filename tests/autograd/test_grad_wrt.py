@@ -183,3 +183,18 @@ def test_a_sparse_gradient_stays_sparse():
 def test_what_has_no_gradient_is_refused(ask, words):
     with pytest.raises(GradError, match=f"grad_wrt: .*{words}"):
         ask(tracked())
+
+
+def test_a_slice_of_the_input_is_not_offered_zeros():
+    w = Tensor([1.0, 2.0]).with_grad()
+    with pytest.raises(GradError, match="by the whole, and index the result") as caught:
+        w.pow(3).sum().grad_wrt(w[0])
+    assert "allow_unused" not in str(caught.value)
+    assert w.pow(3).sum().grad_wrt(w)[0].item() == 3
+
+
+def test_several_inputs_go_in_one_argument():
+    w, v = Tensor(2.0).with_grad(), Tensor(3.0).with_grad()
+    with pytest.raises(GradError, match=r"grad_wrt\(\[x, y\]\)"):
+        (w * v).grad_wrt(w, v)
+    assert [g.item() for g in (w * v).grad_wrt(x for x in (w, v))] == [3, 2]

@@ -42,3 +42,16 @@ def test_a_module_may_hold_constants_activations_and_views_of_its_parameters():
     model.mask, model.alias = Tensor([1.0]), Tensor(model.weight)
     model.last = model(Tensor([1.0]))
     assert len(toro.parameters(model)) == 2
+
+
+@pytest.mark.parametrize("setting", [{"lr": 0.0}, {"lr": torch.tensor(0.0)}, {"betas": (0.5, 0.5)}])
+def test_a_group_is_refused_rather_than_stripped_of_its_settings(setting):
+    with pytest.raises(toro.ToroError, match=f"would lose its {next(iter(setting))}"):
+        toro.parameters([{"params": [Tensor.ones(1).with_grad()], **setting}])
+
+
+def test_groups_keep_their_settings_with_a_call_inside_each():
+    w, v = Tensor(1.0).with_grad(), Tensor(1.0).with_grad()
+    groups = [{"params": toro.parameters(w), "lr": 0.25}, {"params": toro.parameters({"params": v})}]
+    (w + v).minimize(torch.optim.SGD(groups, lr=1.0))
+    assert (w.item(), v.item()) == (0.75, 0)

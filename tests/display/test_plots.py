@@ -94,6 +94,8 @@ def test_what_cannot_be_drawn_is_refused(ax):
         Tensor.ones(0).plot(ax)
     with pytest.raises(ToroError, match="bins must be at least 1"):
         Tensor.ones(5).plot_hist(ax, bins=0)
+    with pytest.raises(ToroError, match="not a int"):
+        Tensor.ones(5).plot_hist(10)
 
 
 def test_without_matplotlib_the_error_names_the_extra(monkeypatch):

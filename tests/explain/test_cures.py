@@ -140,6 +140,13 @@ ROWS = [
         "ints.float().to_dtype(I64).embedding(w)",
         "w[ints]",
     ),
+    (
+        "batch.cross_entropy(ints.expand(8, 2) % 3)",
+        ShapeError,
+        "f32[8, 2, 3] and i64[8, 2]|.movedim(-1, 1) on the scores",
+        "batch.movedim(-1, 1).cross_entropy(ints.expand(8, 2) % 3)",
+        "F.cross_entropy(batch.flatten(0, 1), ints.repeat(8) % 3)",
+    ),
     ("bool(flags)", ShapeError, "bool: bool[2] has 2 elements|.any() or .all()", "bool(flags.any())", "True"),
     ("ints.item()", ShapeError, "item: i64[2] has 2 elements|.tolist()", "ints.tolist()", "[1, 3]"),
     (
@@ -171,7 +178,6 @@ def _evaluate(code, wrap):
     return eval(code, names | {name: wrap(value) for name, value in OPERANDS.items()})
 
 
-@pytest.mark.filterwarnings("ignore:Using a target size")
 @pytest.mark.parametrize(
     ("mistake", "kind", "phrases", "cure", "expected"), ROWS, ids=[row[0] for row in ROWS]
 )
@@ -252,3 +258,37 @@ def test_in_place_on_what_the_gradient_needs():
 def test_arguments_that_defeat_the_diagnosis_keep_torchs_words():
     with pytest.raises(toro.ToroError, match=r"(?s)cat: .*expected Tensor as element 1"):
         Tensor.cat([Tensor.ones(2), "text"])
+
+
+@pytest.mark.parametrize("other", [OPERANDS["wide"], OPERANDS["wide"].numpy()])
+def test_an_operand_that_lacks_the_cures_method_is_to_be_wrapped(other):
+    x = Tensor(OPERANDS["x"])
+    for mistake in (lambda: x @ other, lambda: other @ x):
+        with pytest.raises(DTypeError, match=r"to_dtype\(F32\).*wrap it first"):
+            mistake()
+    assert (x @ Tensor(other).to_dtype(F32)).raw.equal(x.raw @ OPERANDS["wide"].float())
+    for mistake in (
+        lambda: x @ Tensor(other),
+        lambda: x.mm(Tensor(other)),
+        lambda: torch.mm(x, Tensor(other)),
+    ):
+        with pytest.raises(DTypeError, match=r"on the right operand\.$"):
+            mistake()
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "start"),
+    [
+        (torch.nn.Linear(4, 5), "batch", "Linear: f32[8, 2, 3] with the weight f32[5, 4]: the input has 3"),
+        (torch.nn.Conv2d(3, 2, 2), "photo", "Conv2d: f32[1, 6, 6, 3] with the weight f32[2, 3, 2, 2]"),
+        (torch.nn.Embedding(2, 2), "ints", "Embedding: i64[2] and f32[2, 2]: the value 3 at [1]"),
+        (torch.nn.LayerNorm(9), "x", "Sequential: f32[2, 3]: "),
+    ],
+)
+def test_through_explains_torchs_own_modules(layer, name, start):
+    with pytest.raises(toro.ToroError) as caught:
+        Tensor(OPERANDS[name]).through(torch.nn.Sequential(layer))
+    assert str(caught.value).startswith(start)
+    with pytest.raises((RuntimeError, IndexError)) as caught:
+        Tensor(OPERANDS[name]).through(lambda x: layer(x))
+    assert not isinstance(caught.value, toro.ToroError)

@@ -10,6 +10,7 @@ import toro
 from toro import F32, A, I, S, T, Tensor
 
 layer = torch.nn.Linear(4, 4)
+ARRAY = torch.arange(4.0).numpy()
 
 
 def _in_place(x, w):
@@ -41,6 +42,7 @@ CHAINS = {
     ),
     "modules": lambda x, w: layer(x).through(layer) + torch.sin(w),
     "einops": lambda x, w: (x * w).rearrange("(a b) c -> a (b c)", a=2).reduce_axes("a b -> b", "sum"),
+    "arrays": lambda x, w: x * ARRAY + w,
     "loss": lambda x, w: x.matmul(w).cross_entropy(x.argmax(1)) + x.mse_loss(w),
     "linear algebra": lambda x, w: (x.mm(x.T) + Tensor.eye(4)).solve(w).rfft().abs().vector_norm(),
     "containers": lambda x, w: {"rows": [row * len(x) for row in x], "pair": w.chunk(2)},

@@ -153,3 +153,11 @@ def test_a_ragged_list_names_the_row(data, row):
     with pytest.raises(ShapeError, match=row) as caught:
         Tensor(data)
     assert isinstance(caught.value, ValueError)
+
+
+def test_gradients_reach_the_ends_of_a_spacing():
+    ends = Tensor([1.0, 2.0]).with_grad()
+    spaced, powers = Tensor.linspace(ends[0], ends[1], 3), Tensor.logspace(0, ends[1], 3, 2.0)
+    assert (spaced.tolist(), powers.tolist()) == ([1, 1.5, 2], [1, 2, 4])
+    assert spaced.sum().grad_wrt(ends).tolist() == [1.5, 1.5]
+    assert powers.sum().grad_wrt(ends).tolist() == pytest.approx([0, np.log(2) * (2 / 2 + 4)])

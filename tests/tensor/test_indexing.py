@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+import toro
 from toro import A, E, I, IndexingError, N, S, Sf, ShapeError, St, T, Tensor
 
 seeded = settings(max_examples=400, derandomize=True, database=None, deadline=None)
@@ -212,3 +213,21 @@ def test_a_bad_index_is_also_torchs_error():
 def test_a_value_of_the_wrong_shape_is_a_shape_error():
     with pytest.raises(ShapeError, match=r"setitem: f32\[2, 3\] and f32\[2\]"):
         Tensor.zeros(2, 3)[0] = Tensor.ones(2)
+
+
+def test_a_list_that_torch_reads_as_a_tuple_warns():
+    t, index = Tensor.arange(9).reshape(3, 3), [Tensor(2), Tensor(0)]
+    with pytest.warns(UserWarning, match=r"x\[Tensor\(index\)\]") as caught:
+        assert t[index].item() == t[tuple(index)].item() == 6
+    assert [warning.filename for warning in caught] == [__file__]
+    assert t[Tensor(index)].tolist() == [[6, 7, 8], [0, 1, 2]]
+
+
+def test_set_at_maps_over_values_and_positions():
+    base, values = Tensor([5.0, 6.0]), Tensor([1.0, 2.0])
+    assert toro.vmap(lambda v: base.set_at([I(0)], v))(values).tolist() == [[1, 6], [2, 6]]
+    assert toro.vmap(lambda i: base.set_at([T(i)], values[0]))(Tensor([[1], [0]])).tolist() == [
+        [5, 1],
+        [1, 6],
+    ]
+    assert toro.grad(lambda b: b.set_at([I(0)], values[0]).sqr().sum())(base).tolist() == [0, 12]

@@ -61,3 +61,29 @@ def test_a_distance_function_gets_tensors():
         a, p, n, distance_function=lambda x, y: (x - y).square().sum(-1)
     )
     assert_close(ours.raw, theirs)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "name", ["mse_loss", "huber_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"]
+)
+def test_a_loss_broadcasts_in_silence_when_asked_and_wants_a_tensor(name):
+    column, row = torch.rand(3, 1), torch.rand(3)
+    loss = getattr(Tensor(column), name)
+    expected = getattr(torch.nn.functional, name)(column.expand(3, 3), row.expand(3, 3))
+    assert loss(row, broadcast=True).raw == expected
+    with pytest.raises(ShapeError, match="broadcast=True"):
+        loss(row)
+    with pytest.raises(TypeError, match="the target is a ndarray"):
+        loss(column.numpy())
+
+
+def test_relu_works_in_place_when_asked():
+    x = Tensor([-1.0, 2.0])
+    assert x.relu(inplace=True) is x and x.tolist() == [0, 2]
+
+
+def test_quantiles_take_numpys_keywords():
+    x = Tensor([[1.0, 2.0, 6.0]])
+    for found in (x.quantile(0.5, axis=1, keepdims=True), x.nanquantile(0.5, axis=1, keepdims=True)):
+        assert found.tolist() == x.nanmedian(axis=1, keepdims=True).values.tolist() == [[2]]

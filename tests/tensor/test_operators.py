@@ -104,3 +104,19 @@ def test_a_leaf_changes_in_place_only_without_grad():
     with toro.no_grad():
         w -= 1
     assert (w.tolist(), w.is_leaf, w.requires_grad) == ([0.0], True, True)
+
+
+@pytest.mark.parametrize("symbol", "+ - * // % ** & | ^ << >> @".split())
+def test_an_array_is_changed_in_place_by_a_tensor(symbol):
+    other = np.array([[1, 2], [3, 1]])
+    ours, theirs = np.full((2, 2), 7), np.full((2, 2), 7)
+    names = {"a": ours, "b": Tensor(other), "c": theirs, "d": other}
+    exec(f"a {symbol}= b; c {symbol}= d", names)
+    assert names["a"] is ours and ours.tolist() == theirs.tolist()
+
+
+def test_an_array_is_not_changed_by_a_tracked_tensor():
+    array = np.zeros(2)
+    with pytest.raises(RuntimeError, match="requires grad"):
+        array += Tensor.ones(2).with_grad()
+    assert array.tolist() == [0, 0]

@@ -99,3 +99,41 @@ def test_a_column_that_meets_a_vector_is_flagged():
         warnings.simplefilter("error")
         column.squeeze(-1) - vector, column - vector.unsqueeze(0)
     assert not any(step.warning for step in steps)
+
+
+@pytest.mark.parametrize("run", [lambda loss, w: loss.backward(), lambda loss, w: loss.grad_wrt(w)])
+def test_gradients_that_overflow_as_they_add_up_are_found(run):
+    w = Tensor.zeros(2, F16).with_grad()
+    with pytest.raises(GradError, match=r"adding up .* made inf at \[0\]"), toro.watch(check_finite=True):
+        run((w * 6e4 + w * 6e4).sum(), w)
+
+
+def test_an_overflow_over_two_passes_is_found_once():
+    w = Tensor.zeros(2, F16).with_grad()
+    with toro.watch(check_finite=True):
+        (w * 6e4).sum().backward()
+        with pytest.raises(GradError, match="adding up"):
+            (w * 6e4).sum().backward()
+        w.sum().backward()
+
+
+def test_the_workings_of_a_link_do_not_trip_it():
+    large = Tensor([4e4, -INF], F16).with_grad()
+    with toro.watch(check_finite=True) as steps:
+        results = [large.scale_grad(0), large.scale_grad(2), large.straight_through(Tensor.round)]
+    assert [x.tolist() for x in results] == [[4e4, -INF]] * 3
+    assert [step.name for step in steps] == ["round"]
+
+
+def test_a_fault_in_a_custom_gradient_points_at_a_line():
+    broken = toro.custom_grad(Tensor.sqr, lambda grad, output, x: grad / 0)
+    with (
+        pytest.raises(GradError, match=r"(?s)custom_grad\(sqr\).*first used at .*broken\("),
+        toro.watch(True),
+    ):
+        broken(Tensor.ones(2).with_grad()).sum().backward()
+
+
+def test_watch_is_not_a_bare_decorator():
+    with pytest.raises(TypeError, match="takes no function"):
+        toro.watch(lambda: None)

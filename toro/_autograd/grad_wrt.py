@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
 from toro import _torch_private
+from toro._autograd.sharing import separate
 from toro._autograd.trees import leaves, map_paths, sketch
 from toro._errors import GradError, blend
 from toro._explain import describe, explain
-from toro._nodes import inputs_of, leading_to, node_of, reachable
+from toro._nodes import inputs_of, leading_to, node_of, notes_of, reachable
 from toro._tensor.base import unwrap, wrap_one
 from toro._tensor.modules import refuse_hidden_tensors
 
@@ -27,7 +29,11 @@ def grad_wrt(loss: torch.Tensor, x: Any, create_graph: bool, allow_unused: bool,
         raise _refusal(f"the loss, {describe(loss)}, is not one number. Reduce it with .sum() or .mean().")
     if not loss.is_floating_point():
         raise _refusal(f"the loss, {describe(loss)}, is not a real floating-point number.")
-    tree = map_paths(_opened, "grad_wrt", "x", unwrap(x))
+    if isinstance(unwrap(create_graph), torch.Tensor):
+        raise _refusal(
+            "the second argument is create_graph. Give several inputs in one list: grad_wrt([x, y])."
+        )
+    tree = map_paths(_opened, "grad_wrt", "x", unwrap(list(x) if isinstance(x, Iterator) else x))
     inputs = leaves(tree, "x")
     if not inputs:
         raise _refusal(f"x, {sketch(x)}, holds no tensor to differentiate by.")
@@ -58,7 +64,7 @@ def grad_wrt(loss: torch.Tensor, x: Any, create_graph: bool, allow_unused: bool,
         _refuse_unused(loss, [pair for pair, gradient in zip(inputs, found, strict=True) if gradient is None])
 
     gradients = []
-    for tensor, gradient in zip(tensors, found, strict=True):
+    for tensor, gradient in zip(tensors, separate(found), strict=True):
         gradient = torch.zeros_like(tensor) if gradient is None else gradient
         # Behind someone's Function, what looks constant may have been computed out of autograd's sight.
         if create_graph and not functions:
@@ -98,19 +104,23 @@ def _refuse_unused(loss: torch.Tensor, without_gradient: list[tuple[str, torch.T
     if not without_gradient:
         return
     used = reachable(node_of(loss), _inputs_and_origin) if loss.requires_grad else {}
-    unused = [
-        f"{path}, {describe(tensor)}" for path, tensor in without_gradient if node_of(tensor) not in used
-    ]
+    unused = {path: tensor for path, tensor in without_gradient if node_of(tensor) not in used}
     if not unused:
         return
-    if loss.requires_grad:
+    if any(node in used for tensor in unused.values() for node in reachable(node_of(tensor))):
+        cure = (
+            "That is made from a tensor that the loss uses, but the loss does not pass through it. For a part of"
+            " a tensor, take the gradient by the whole, and index the result."
+        )
+    elif loss.requires_grad:
         cure = "Pass allow_unused=True to get zeros."
     else:
         cure = (
             "It is not tracked at all: it was computed under no_grad, from detached tensors, or from a"
             " gradient taken without create_graph=True or by an autograd.Function that does not track it."
         )
-    raise _refusal(f"the loss does not depend on {', nor on '.join(unused)}. {cure}")
+    names = ", nor on ".join(f"{path}, {describe(tensor)}" for path, tensor in unused.items())
+    raise _refusal(f"the loss does not depend on {names}. {cure}")
 
 
 def _is_toros(node: Node) -> bool:
@@ -118,7 +128,7 @@ def _is_toros(node: Node) -> bool:
 
 
 def _inputs_and_origin(node: Node) -> list[Node]:
-    notes: Any = node.metadata
+    notes = notes_of(node)
     return inputs_of(node) + ([notes[_ORIGIN]] if _ORIGIN in notes else [])
 
 
@@ -132,8 +142,7 @@ def _differentiable(gradient: torch.Tensor, tensor: torch.Tensor, loss: torch.Te
         always = torch.ones((), dtype=torch.bool, device=tensor.device)
         linked = torch.where(always, gradient.to_dense(), tensor.to_dense())
     if loss.requires_grad:
-        notes: Any = node_of(linked).metadata
-        notes[_ORIGIN] = node_of(loss)
+        notes_of(node_of(linked))[_ORIGIN] = node_of(loss)
     return linked
 
 

@@ -21,7 +21,7 @@ def parameters(tree: Any) -> list[torch.Tensor]:
 
     `tree` is a tensor, a module, or any nesting of these in sequences, dicts and dataclasses. Numbers
     and strings in it are passed over. A tensor that is not a leaf raises `GradError`, since no
-    optimizer could train it.
+    optimizer could train it. For an optimizer's groups, call it inside each group.
 
     >>> from toro import Tensor
     >>> w = Tensor.zeros(3).with_grad()
@@ -31,6 +31,11 @@ def parameters(tree: Any) -> list[torch.Tensor]:
     [-0.5, -0.5, -0.5]
     """
     return list({id(leaf): leaf for leaf in _leaves(tree, "tree")}.values())
+
+
+def _group_settings(group: dict[Any, Any]) -> list[str]:
+    others = {str(key): value for key, value in group.items() if key != "params"}
+    return [key for key, value in others.items() if key in ("lr", "betas") or isinstance(value, _SETTINGS)]
 
 
 def _leaves(tree: Any, path: str) -> Iterator[torch.Tensor]:
@@ -46,6 +51,11 @@ def _leaves(tree: Any, path: str) -> Iterator[torch.Tensor]:
     elif isinstance(tree, torch.nn.Module):
         refuse_hidden_tensors(tree, "parameters")
         yield from tree.parameters()
+    elif isinstance(tree, dict) and "params" in tree and (settings := _group_settings(tree)):
+        raise blend(ToroError, TypeError)(
+            f"parameters: {path} is an optimizer's group, and a flat list would lose its {', '.join(settings)}."
+            ' Call it inside each group: {"params": toro.parameters(...), ...}.'
+        )
     elif not isinstance(tree, _SETTINGS):
         items = enumerate(tree) if isinstance(tree, (Iterator, ValuesView)) else children(tree)
         if items is None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from toro._autograd.sharing import memory_of
 from toro._tensor.base import Base, unwrap, wrap_one
 from toro._tensor.interop import _is_in_place
 from toro._trees import replace
@@ -66,12 +67,7 @@ class DoublePrecision(TorchFunctionMode):
 
 def _is_new(result: torch.Tensor, arguments: list[torch.Tensor]) -> bool:
     """Whether `result` is neither an argument nor a view of one, through which a write must go."""
-    return not any(_memory(result) is _memory(argument) for argument in arguments)
-
-
-def _memory(tensor: torch.Tensor) -> object:
-    plain = torch.func.debug_unwrap(tensor)
-    return plain.untyped_storage() if plain.layout == torch.strided else plain
+    return not any(memory_of(result) is memory_of(argument) for argument in arguments)
 
 
 def _widened(argument: Any) -> Any:

@@ -25,8 +25,12 @@ _CHANNELS = (1, 3, 4)
 
 
 def _axes(ax: Axes | None, operation: str) -> Axes:
+    if hasattr(ax, "imshow"):
+        return ax  # type: ignore[return-value]
     if ax is not None:
-        return ax
+        raise blend(ToroError, TypeError)(
+            f"{operation}: ax is one of matplotlib's axes, not a {type(ax).__name__}. Other options go by keyword."
+        )
     try:
         from matplotlib import pyplot
     except ImportError as error:
@@ -85,8 +89,11 @@ def _draw_heat_map(values: torch.Tensor, found: Stats, ax: Axes, options: dict[s
 
 
 def plot_hist(tensor: torch.Tensor, bins: int, ax: Axes | None, options: dict[str, Any]) -> Axes:
-    if bins < 1:
-        raise blend(ToroError, ValueError)(f"plot_hist: bins must be at least 1, not {bins}.")
+    if not isinstance(bins, (int, np.integer)) or bins < 1 or "range" in options:
+        raise blend(ToroError, ValueError)(
+            "plot_hist: bins must be at least 1, and they span the whole range of the values."
+            " For other bins, use ax.hist(t.flatten().to_numpy(), ...)."
+        )
     with unobserved():
         values = _values(tensor, "plot_hist")
         found, ax = stats(values), _axes(ax, "plot_hist")

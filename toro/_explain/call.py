@@ -42,3 +42,5 @@ class Diagnosis(NamedTuple):
     """The operands and what is wrong with them."""
     cure: str = ""
     """Empty, unless it is known to make the call work."""
+    on: Sequence[torch.Tensor] = ()
+    """The operands on which the cure calls a method that an array or a torch tensor may lack."""

@@ -17,6 +17,7 @@ _KNOWN = (
     sizes.product,
     sizes.linear,
     sizes.channels,
+    sizes.classes_last,
     sizes.broadcasting,
     sizes.growing_in_place,
     axes.element_count,

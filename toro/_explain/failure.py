@@ -19,6 +19,7 @@ from toro._explain.diagnosis import diagnose
 from toro._explain.kinds import kind_of
 from toro._explain.operands import tensors_in
 from toro._operations import name_of
+from toro._torch_private import pytree
 
 # Exact classes. Any other may have a constructor or attributes that a blend would lose.
 COMMON = (
@@ -58,7 +59,10 @@ def explain(
     elif type(error) not in COMMON:
         return error
     elif found := diagnose(failure):
-        explained = blend(found.kind, type(error))(f"{name}: {found.cause}\n{found.cure}".strip())
+        cure = found.cure
+        if cure and not all(map(_came_wrapped, found.on)):
+            cure += " It is not a toro Tensor, so wrap it first, as Tensor(x)."
+        explained = blend(found.kind, type(error))(f"{name}: {found.cause}\n{cure}".strip())
     else:
         explained = blend(kind_of(error), type(error))(prefix + failure.message)
     explained.__cause__ = error
@@ -71,6 +75,21 @@ def is_foreign(error: Exception) -> bool:
         return True
     frames = traceback.walk_tb(error.__traceback__)
     return any(_module(frame).partition(".")[0] not in _LIBRARIES for frame, _ in frames)
+
+
+def _came_wrapped(raw: torch.Tensor) -> bool:
+    """Whether any of toro's running frames was given a Tensor that holds `raw`."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if not _module(frame).startswith("toro."):
+            break
+        values = pytree.tree_leaves(dict(frame.f_locals), is_leaf=_is_wrapper)
+        if any(_is_wrapper(value) and value.raw is raw for value in values):
+            return True
+    return False
+
+
+def _is_wrapper(value: Any) -> bool:
+    return type(value).__module__ == "toro"
 
 
 def _module(frame: FrameType) -> str:

@@ -50,7 +50,7 @@ def mixed_devices(failure: Failure) -> Diagnosis | None:
         f"{failure.operands} are on different devices: {failure.role(others[0])} is on {others[0].device},"
         f" and {failure.role(here)} on {target}."
     )
-    return Diagnosis(DeviceError, cause, f'Use .to_device("{target}") on {_where(failure, others)}.')
+    return Diagnosis(DeviceError, cause, f'Use .to_device("{target}") on {_where(failure, others)}.', others)
 
 
 def mixed_dtypes(failure: Failure) -> Diagnosis | None:
@@ -66,7 +66,7 @@ def mixed_dtypes(failure: Failure) -> Diagnosis | None:
     sides = [f"{failure.role(x)} is {_dtypes.short_name(x.dtype)}" for x in (others[0], here)]
     detail = f": {', and '.join(sides)}" if "left" in "".join(sides) else ""
     cure = f"Use .to_dtype({_constant(target)}) on {_where(failure, others)}."
-    return Diagnosis(DTypeError, f"{failure.operands} must have one dtype{detail}.", cure)
+    return Diagnosis(DTypeError, f"{failure.operands} must have one dtype{detail}.", cure, others)
 
 
 def _common_dtype(tensors: list[torch.Tensor]) -> torch.dtype:

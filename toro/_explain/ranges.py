@@ -25,7 +25,7 @@ def value_out_of_range(failure: Failure) -> Diagnosis | None:
         return _one_hot(failure)
     if failure.function == "embedding":
         positions, weight = sorted(failure.tensors[:2], key=torch.is_floating_point)
-        value, cause = _first_outside(failure, positions, len(weight), f"the table has {len(weight)} rows")
+        cause = _first_outside(failure, positions, len(weight), f"the table has {len(weight)} rows")[1]
         return Diagnosis(
             IndexingError,
             cause,

@@ -61,6 +61,16 @@ def linear(failure: Failure) -> Diagnosis | None:
     return Diagnosis(ShapeError, cause)
 
 
+def classes_last(failure: Failure) -> Diagnosis | None:
+    if failure.function not in ("cross_entropy", "nll_loss") or "size" not in failure.message:
+        return None
+    scores, labels = failure.tensors[:2]
+    if scores.dim() < 3 or scores.shape[:-1] != labels.shape:
+        return None
+    cause = f"{describe(scores)} and {describe(labels)}: the classes must be on axis 1 of the scores."
+    return Diagnosis(ShapeError, cause, "They seem to come last: use .movedim(-1, 1) on the scores.")
+
+
 def broadcasting(failure: Failure) -> Diagnosis | None:
     if "must match the" not in failure.message or not is_pointwise(failure.function):
         return None
@@ -68,7 +78,8 @@ def broadcasting(failure: Failure) -> Diagnosis | None:
         if (axis := _clash(a.shape, b.shape)) is not None:
             where = "the last axes are" if axis == -1 else f"on axis {axis} the sizes are"
             cause = f"{describe(a)} and {describe(b)} do not broadcast: {where} {a.shape[axis]} and {b.shape[axis]}."
-            return Diagnosis(ShapeError, cause, _aligning(failure, *sorted((a, b), key=torch.Tensor.dim)))
+            short, long = sorted((a, b), key=torch.Tensor.dim)
+            return Diagnosis(ShapeError, cause, _aligning(failure, short, long), [short])
     return None
 
 

@@ -21,9 +21,9 @@ class Activation(Base):
 
     __slots__ = ()
 
-    def relu(self) -> Tensor:
+    def relu(self, inplace: bool = False) -> Tensor:
         """`max(x, 0)`."""
-        return self._unary(ops.relu)
+        return self.relu_() if inplace else self._unary(ops.relu)
 
     def relu_(self) -> Tensor:
         """`relu`, in place."""

@@ -11,6 +11,7 @@ from torch import Tensor as Raw
 
 from toro._errors import ShapeError, blend
 from toro._explain import describe
+from toro._explain.layers import explain_in_module
 from toro._tensor import ops
 from toro._tensor.aliases import TensorLike
 from toro._tensor.base import Base, call, unwrap, wrap
@@ -64,7 +65,11 @@ class Chaining(Base):
         torch.Size([4, 2])
         """
         args, kwargs = unwrap((args, kwargs)) if args or kwargs else (args, kwargs)
-        return wrap(f(self.raw, *args, **kwargs))
+        try:
+            result = f(self.raw, *args, **kwargs)
+        except Exception as error:
+            raise explain_in_module(error, f, [self.raw, *args])
+        return wrap(result)
 
     def cat_with(self, *others: TensorLike, dim: int = 0) -> Tensor:
         """This tensor, followed by `others` along `dim`."""

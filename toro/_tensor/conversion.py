@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy.typing as npt
 import torch
 from torch import Tensor as Raw
 
@@ -15,8 +16,6 @@ from toro._tensor.base import Base, call, given
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
-
-import numpy.typing as npt
 
 
 class Conversion(Base):

@@ -221,8 +221,8 @@ class Creation(Base):
         dtype: torch.dtype | None = None,
         device: DeviceLike | None = None,
     ) -> Tensor:
-        """`steps` evenly spaced values from `start` to `end`, both included."""
-        return call(ops.linspace, start, end, steps, **only_placement("linspace", placement, dtype, device))
+        """`steps` evenly spaced values from `start` to `end`, both included. Gradients flow to tracked ends."""
+        return call(_linspace, start, end, steps, **only_placement("linspace", placement, dtype, device))
 
     @staticmethod
     def logspace(
@@ -236,7 +236,7 @@ class Creation(Base):
     ) -> Tensor:
         """`base ** linspace(start, end, steps)`. The base, by default 10, may follow `steps`."""
         numbers, options = split("logspace", placement, dtype, device)
-        return call(ops.logspace, start, end, steps, *numbers, **given(base=base), **options)
+        return call(_logspace, start, end, steps, *numbers, **given(base=base), **options)
 
     @staticmethod
     def eye(
@@ -283,6 +283,25 @@ class Creation(Base):
     ) -> Tensor:
         """The frequencies in the `rfft` of `n` samples that lie `d` apart."""
         return call(torch.fft.rfftfreq, n, d, dtype=dtype, device=as_device(device))
+
+
+def _linspace(start: Any, end: Any, steps: int, **options: Any) -> Any:
+    spaced = ops.linspace(start, end, steps, **options)
+    if not _any_tracked(start, end):
+        return spaced
+    # torch detaches the ends.
+    share = ops.linspace(0, 1, steps, dtype=spaced.dtype, device=spaced.device)
+    return start * (1 - share) + end * share
+
+
+def _logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Any) -> Any:
+    if _any_tracked(start, end):
+        return base ** _linspace(start, end, steps, **options)
+    return ops.logspace(start, end, steps, base, **options)
+
+
+def _any_tracked(*ends: Any) -> bool:
+    return any(isinstance(end, torch.Tensor) and end.requires_grad for end in ends)
 
 
 def _causal_mask(

@@ -86,10 +86,23 @@ class Extremes(Base):
     @overload
     def nanmedian(self) -> Tensor: ...
     @overload
-    def nanmedian(self, dim: int, keepdim: bool = False) -> results.ValuesIndices: ...
-    def nanmedian(self, dim: int | None = None, keepdim: bool = False) -> Tensor | results.ValuesIndices:
+    def nanmedian(
+        self, dim: int, keepdim: bool = False, *, keepdims: bool = False
+    ) -> results.ValuesIndices: ...
+    @overload
+    def nanmedian(
+        self, *, axis: int, keepdim: bool = False, keepdims: bool = False
+    ) -> results.ValuesIndices: ...
+    def nanmedian(
+        self,
+        dim: int | None = None,
+        keepdim: bool = False,
+        *,
+        axis: int | None = None,
+        keepdims: bool = False,
+    ) -> Tensor | results.ValuesIndices:
         """`median` of the elements that are not NaN."""
-        return self._extreme(ops.nanmedian, dim, keepdim, None)
+        return self._extreme(ops.nanmedian, dim if axis is None else axis, keepdim or keepdims, None)
 
     def _extreme(
         self, fn: Callable[..., Any], dim: Any, keepdim: bool, other: TensorLike | None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor as Raw
+from torch.utils.hooks import RemovableHandle
 
 from toro._errors import GradError, blend
 from toro._explain import describe
@@ -16,8 +17,6 @@ from toro._tensor.base import Base, for_torch, wrap_one
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
-
-from torch.utils.hooks import RemovableHandle
 
 
 class Grad(Base):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias, Union
@@ -13,12 +14,13 @@ from torch import Tensor as Raw
 
 from toro._errors import DTypeError, IndexingError, ShapeError, blend
 from toro._explain import bad_index, explain
+from toro._explain.operands import tensors_in
 from toro._index import Case
 from toro._subscripts import first_axes, forwards, is_backwards, is_mask, out_of_range
 from toro._tensor.aliases import AnyOperand
-from toro._tensor.base import Base, wrap_one
+from toro._tensor.base import Base, unwrap, wrap_one
 from toro._tensor.data import to_raw
-from toro._torch_private import new
+from toro._torch_private import in_transform, new
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
@@ -30,6 +32,10 @@ Entry: TypeAlias = Union[
 _BASIC = frozenset({int, type(None), EllipsisType})
 # torch reads a list shorter than this as a tuple if it holds anything but numbers.
 _LIST_AS_TUPLE_BELOW = 32
+_LIST_AS_TUPLE = (
+    "index: torch reads this list as one entry for each axis, and means to change that. Write x[tuple(index)] for"
+    " that, or x[Tensor(index)] for positions along one axis."
+)
 
 
 class Indexing(Base):
@@ -73,7 +79,12 @@ class Indexing(Base):
         [1, 0, 0]
         """
         changed = self.raw.clone()
-        self._write(changed, cases if isinstance(cases, (list, tuple)) else (cases,), value)
+        written = cases if isinstance(cases, (list, tuple)) else (cases,)
+        if in_transform():
+            # Under vmap, the copy must have a batch axis if the value or an index has one.
+            for part in tensors_in([unwrap(value), *map(_plain, written)]):
+                changed = changed.where(part.new_ones((), dtype=torch.bool), changed)
+        self._write(changed, written, value)
         return wrap_one(changed)
 
     def _read(self, written: Sequence[Any]) -> Tensor:
@@ -123,6 +134,8 @@ def _entries(index: Any) -> Sequence[Any]:
                 isinstance(entry, (Case, Base, Raw, slice, Sequence, np.ndarray, EllipsisType))
                 or entry is None
             ):
+                if not torch.compiler.is_compiling() and not any(isinstance(item, Case) for item in index):
+                    warnings.warn(_LIST_AS_TUPLE, stacklevel=3)
                 return index
     return (index,)
 

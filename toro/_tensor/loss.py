@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor as Raw
 
 from toro._errors import DTypeError, ShapeError, blend
 from toro._explain import describe
@@ -81,10 +80,16 @@ class Loss(Base):
         return call(F.nll_loss, self, target, weight, ignore_index=ignore_index, reduction=reduction)
 
     def binary_cross_entropy(
-        self, target: TensorLike, weight: TensorLike | None = None, *, reduction: str = "mean"
+        self,
+        target: TensorLike,
+        weight: TensorLike | None = None,
+        *,
+        reduction: str = "mean",
+        broadcast: bool = False,
     ) -> Tensor:
         """The cross entropy of these probabilities against targets from 0 to 1."""
-        return call(F.binary_cross_entropy, self, target, weight, reduction=reduction)
+        pair = _paired("binary_cross_entropy", self, target, broadcast)
+        return call(F.binary_cross_entropy, *pair, weight, reduction=reduction)
 
     def binary_cross_entropy_with_logits(
         self,
@@ -93,15 +98,12 @@ class Loss(Base):
         *,
         reduction: str = "mean",
         pos_weight: TensorLike | None = None,
+        broadcast: bool = False,
     ) -> Tensor:
         """`sigmoid`, then `binary_cross_entropy`, without loss of precision."""
+        pair = _paired("binary_cross_entropy_with_logits", self, target, broadcast)
         return call(
-            F.binary_cross_entropy_with_logits,
-            self,
-            target,
-            weight,
-            reduction=reduction,
-            pos_weight=pos_weight,
+            F.binary_cross_entropy_with_logits, *pair, weight, reduction=reduction, pos_weight=pos_weight
         )
 
     def mse_loss(
@@ -113,9 +115,9 @@ class Loss(Base):
         broadcast: bool = False,
     ) -> Tensor:
         """The squared error. `[N, 1]` against `[N]` raises, unless `broadcast` allows it."""
-        if not broadcast:
-            _refuse_column_with_row("mse_loss", self, target)
-        return call(F.mse_loss, self, target, reduction=reduction, weight=weight)
+        return call(
+            F.mse_loss, *_paired("mse_loss", self, target, broadcast), reduction=reduction, weight=weight
+        )
 
     def l1_loss(
         self,
@@ -126,17 +128,20 @@ class Loss(Base):
         broadcast: bool = False,
     ) -> Tensor:
         """The absolute error."""
-        if not broadcast:
-            _refuse_column_with_row("l1_loss", self, target)
-        return call(F.l1_loss, self, target, reduction=reduction, weight=weight)
+        return call(
+            F.l1_loss, *_paired("l1_loss", self, target, broadcast), reduction=reduction, weight=weight
+        )
 
     def smooth_l1_loss(
         self, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0, broadcast: bool = False
     ) -> Tensor:
         """The absolute error, made quadratic below `beta`."""
-        if not broadcast:
-            _refuse_column_with_row("smooth_l1_loss", self, target)
-        return call(F.smooth_l1_loss, self, target, reduction=reduction, beta=beta)
+        return call(
+            F.smooth_l1_loss,
+            *_paired("smooth_l1_loss", self, target, broadcast),
+            reduction=reduction,
+            beta=beta,
+        )
 
     def huber_loss(
         self,
@@ -148,9 +153,7 @@ class Loss(Base):
         broadcast: bool = False,
     ) -> Tensor:
         """Half the squared error up to `delta`, and linear beyond."""
-        if not broadcast:
-            _refuse_column_with_row("huber_loss", self, target)
-        return call(F.huber_loss, self, target, reduction, delta, weight)
+        return call(F.huber_loss, *_paired("huber_loss", self, target, broadcast), reduction, delta, weight)
 
     def kl_div(
         self,
@@ -316,10 +319,7 @@ class Loss(Base):
 
 def _accuracy(scores: torch.Tensor, target: torch.Tensor, dim: int) -> torch.Tensor:
     predicted = scores.argmax(dim)
-    if not isinstance(target, Raw):
-        raise blend(DTypeError, TypeError)(
-            f"accuracy: the target is a {type(target).__name__}, not a tensor."
-        )
+    _require_tensor("accuracy", target)
     if predicted.shape != target.shape:
         cure = (
             " If the classes lie on the last axis, pass dim=-1." if scores.shape[:-1] == target.shape else ""
@@ -331,9 +331,25 @@ def _accuracy(scores: torch.Tensor, target: torch.Tensor, dim: int) -> torch.Ten
     return (predicted == target).to(torch.get_default_dtype()).mean()
 
 
+def _require_tensor(name: str, target: object) -> None:
+    if not hasattr(target, "__torch_function__"):
+        raise blend(DTypeError, TypeError)(
+            f"{name}: the target is a {type(target).__name__}, not a tensor. Wrap it, as Tensor(target)."
+        )
+
+
+def _paired(name: str, tensor: Base, target: TensorLike, broadcast: bool) -> Sequence[Base | TensorLike]:
+    """The operands of a loss for which torch wants equal shapes, and warns or raises otherwise."""
+    if broadcast:
+        return call(torch.broadcast_tensors, tensor, target)
+    _refuse_column_with_row(name, tensor, target)
+    return tensor, target
+
+
 def _refuse_column_with_row(name: str, tensor: Base, target: TensorLike) -> None:
     """Raise for `[N, 1]` against `[N]`, where torch compares every sample with every target."""
-    ours, theirs = tensor.raw.shape, getattr(target, "shape", ())
+    _require_tensor(name, target)
+    ours, theirs = tensor.raw.shape, target.shape
     if len(ours) == len(theirs):
         return
     longer, shorter = (ours, theirs) if len(ours) > len(theirs) else (theirs, ours)

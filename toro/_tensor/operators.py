@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor as Raw
 
+from toro._callers import is_augmenting
 from toro._explain import explain
 from toro._tensor import ops
 from toro._tensor.aliases import AnyOperand
@@ -22,18 +25,27 @@ if TYPE_CHECKING:
 _READY = frozenset({int, float, bool, complex, Raw, torch.nn.Parameter})
 
 
-def _operator(name: str, fn: TorchFn, reflected: bool = False) -> Callable[[Base, AnyOperand], Tensor]:
-    """The method for a binary operator. It does all its work in one frame, as operators are the commonest calls."""
+def _operator(
+    name: str, fn: TorchFn, reflects: TorchFn | None = None
+) -> Callable[[Base, AnyOperand], Tensor]:
+    """The method for a binary operator. It does all its work in one frame, as operators are the commonest calls.
 
-    def operate(self: Base, other: Any) -> Tensor:
-        if type(other) is Tensor:
-            other = other.raw
-        elif type(other) not in _READY and (other := _operand(other, self)) is None:
+    A reflected operator is given its in-place form, since numpy hands `array += tensor` over to it too.
+    """
+
+    def operate(self: Base, given: Any) -> Tensor:
+        if type(given) is Tensor:
+            other: Any = given.raw
+        elif type(given) in _READY:
+            other = given
+        elif reflects and isinstance(given, np.ndarray) and _is_for_an_augmented_assignment():
+            return reflects(given, np.asarray(self))  # type: ignore[no-any-return]
+        elif (other := _operand(given, self)) is None:
             return NotImplemented  # type: ignore[no-any-return]
         try:
             result = fn(self.raw, other)
         except Exception as error:
-            raise explain(error, fn, (other, self.raw) if reflected else (self.raw, other), name=name)
+            raise explain(error, fn, (other, self.raw) if reflects else (self.raw, other), name=name)
         if type(result) is not Raw:
             return wrap_result(result)
         out = new(Tensor)
@@ -44,10 +56,12 @@ def _operator(name: str, fn: TorchFn, reflected: bool = False) -> Callable[[Base
 
 
 def _in_place(name: str, fn: TorchFn) -> Callable[[Base, AnyOperand], Tensor]:
-    def operate(self: Base, other: Any) -> Tensor:
-        if type(other) is Tensor:
-            other = other.raw
-        elif type(other) not in _READY and (other := _operand(other, self)) is None:
+    def operate(self: Base, given: Any) -> Tensor:
+        if type(given) is Tensor:
+            other: Any = given.raw
+        elif type(given) in _READY:
+            other = given
+        elif (other := _operand(given, self)) is None:
             return NotImplemented  # type: ignore[no-any-return]
         try:
             fn(self.raw, other)
@@ -56,6 +70,10 @@ def _in_place(name: str, fn: TorchFn) -> Callable[[Base, AnyOperand], Tensor]:
         return self  # type: ignore[return-value]
 
     return operate
+
+
+def _is_for_an_augmented_assignment() -> bool:
+    return not torch.compiler.is_compiling() and is_augmenting(sys._getframe(1).f_back)
 
 
 def _operand(other: Any, beside: Base) -> Any:
@@ -90,19 +108,19 @@ class Operators(Base):
     __lshift__ = _operator("bitwise_left_shift", Raw.__lshift__)
     __rshift__ = _operator("bitwise_right_shift", Raw.__rshift__)
 
-    __radd__ = _operator("add", Raw.__radd__, reflected=True)
-    __rsub__ = _operator("sub", ops.rsub, reflected=True)
-    __rmul__ = _operator("mul", Raw.__rmul__, reflected=True)
-    __rtruediv__ = _operator("div", Raw.__rtruediv__, reflected=True)
-    __rfloordiv__ = _operator("floor_divide", Raw.__rfloordiv__, reflected=True)
-    __rmod__ = _operator("remainder", Raw.__rmod__, reflected=True)
-    __rpow__ = _operator("pow", Raw.__rpow__, reflected=True)
-    __rmatmul__ = _operator("matmul", Raw.__rmatmul__, reflected=True)
-    __rand__ = _operator("bitwise_and", Raw.__rand__, reflected=True)
-    __ror__ = _operator("bitwise_or", Raw.__ror__, reflected=True)
-    __rxor__ = _operator("bitwise_xor", Raw.__rxor__, reflected=True)
-    __rlshift__ = _operator("bitwise_left_shift", Raw.__rlshift__, reflected=True)
-    __rrshift__ = _operator("bitwise_right_shift", Raw.__rrshift__, reflected=True)
+    __radd__ = _operator("add", Raw.__radd__, operator.iadd)
+    __rsub__ = _operator("sub", ops.rsub, operator.isub)
+    __rmul__ = _operator("mul", Raw.__rmul__, operator.imul)
+    __rtruediv__ = _operator("div", Raw.__rtruediv__, operator.itruediv)
+    __rfloordiv__ = _operator("floor_divide", Raw.__rfloordiv__, operator.ifloordiv)
+    __rmod__ = _operator("remainder", Raw.__rmod__, operator.imod)
+    __rpow__ = _operator("pow", Raw.__rpow__, operator.ipow)
+    __rmatmul__ = _operator("matmul", Raw.__rmatmul__, operator.imatmul)
+    __rand__ = _operator("bitwise_and", Raw.__rand__, operator.iand)
+    __ror__ = _operator("bitwise_or", Raw.__ror__, operator.ior)
+    __rxor__ = _operator("bitwise_xor", Raw.__rxor__, operator.ixor)
+    __rlshift__ = _operator("bitwise_left_shift", Raw.__rlshift__, operator.ilshift)
+    __rrshift__ = _operator("bitwise_right_shift", Raw.__rrshift__, operator.irshift)
 
     __iadd__ = _in_place("add_", Raw.add_)
     __isub__ = _in_place("sub_", Raw.sub_)

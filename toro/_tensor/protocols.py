@@ -29,7 +29,10 @@ class Protocols(Base):
     def __len__(self) -> int:
         shape = self.raw.shape
         if not shape:
-            raise blend(ShapeError, TypeError)(f"len: {describe(self.raw)} is 0-d, so it has no length.")
+            raise blend(ShapeError, TypeError)(
+                f"len: {describe(self.raw)} is 0-d, so it has no length."
+                " To make one tensor of a list of these, use Tensor(values), not torch.tensor."
+            )
         # In `torch_tensor[self]`, torch takes any short sequence for a tuple of indices, and warns.
         if not torch.compiler.is_compiling() and is_subscripting(sys._getframe().f_back):
             raise TypeError("a Tensor is one index, not a sequence of them")

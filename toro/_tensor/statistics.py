@@ -101,9 +101,18 @@ class Statistics(Base):
         keepdim: bool = False,
         *,
         interpolation: str = "linear",
+        axis: int | None = None,
+        keepdims: bool = False,
     ) -> Tensor:
         """The quantiles `q`, each from 0 to 1, along `dim` or of everything."""
-        return call(Raw.quantile, self, q, dim, keepdim, interpolation=interpolation)
+        return call(
+            Raw.quantile,
+            self,
+            q,
+            dim if axis is None else axis,
+            keepdim or keepdims,
+            interpolation=interpolation,
+        )
 
     def nanquantile(
         self,
@@ -112,9 +121,18 @@ class Statistics(Base):
         keepdim: bool = False,
         *,
         interpolation: str = "linear",
+        axis: int | None = None,
+        keepdims: bool = False,
     ) -> Tensor:
         """`quantile` of the elements that are not NaN."""
-        return call(Raw.nanquantile, self, q, dim, keepdim, interpolation=interpolation)
+        return call(
+            Raw.nanquantile,
+            self,
+            q,
+            dim if axis is None else axis,
+            keepdim or keepdims,
+            interpolation=interpolation,
+        )
 
     def mode(self, dim: int = -1, keepdim: bool = False) -> results.ValuesIndices:
         """The most frequent value along `dim`, and one place where it stands."""

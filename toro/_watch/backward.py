@@ -10,12 +10,12 @@ import torch
 from torch.autograd.graph import Node
 
 from toro._errors import GradError, blend
-from toro._nodes import inputs_of, notes_of, reachable
+from toro._nodes import inputs_of, label_of, notes_of, reachable
 from toro._operations import is_pointwise
 from toro._torch_private import saved_tensors, unobserved
 from toro._watch.faults import at_fault, first_fault
 from toro._watch.measuring import clock, shapes, step_of
-from toro._watch.origin import Origin
+from toro._watch.origin import Origin, here
 from toro._watch.steps import Step
 
 _KEY = "toro.watch"
@@ -37,6 +37,10 @@ def label(results: Sequence[torch.Tensor], earlier: set[Node | None], name: str,
             return False
         return _KEY not in notes_of(node)
 
+    # A custom Function, or a step before the block, is known only by the line that takes up its result.
+    for node in earlier:
+        if node is not None and node.next_functions:
+            notes_of(node).setdefault(_KEY, (None, origin))
     for root in map(node_of, results):
         if root is not None and is_new(root):
             for node in reachable(root, lambda node: list(filter(is_new, inputs_of(node)))):
@@ -56,7 +60,35 @@ def watching(roots: Sequence[torch.Tensor], record: Callable[[Step], None], chec
                 probe = _Probe(node, record, check)
                 hooks.enter_context(node.register_prehook(probe.start))
                 hooks.enter_context(node.register_hook(probe.finish))
+            elif check and hasattr(node, "variable"):
+                leaf = _Leaf(node.variable)
+                hooks.enter_context(node.register_prehook(leaf.start))
+                hooks.enter_context(node.register_hook(leaf.finish))
         yield
+
+
+def refuse_overflow(gradients: Sequence[torch.Tensor]) -> None:
+    """Raise if a finished gradient is not finite, though each node gave a finite share of it."""
+    with unobserved():
+        if fault := first_fault(gradients, [], False):
+            raise _fault_error(f"backward: adding up a tensor's gradients made {fault}.\nAt {here()}")
+
+
+def _fault_error(message: str) -> Exception:
+    return blend(GradError, FloatingPointError, RuntimeError)(message)
+
+
+class _Leaf:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.was_finite = tensor, True
+
+    def start(self, _: object) -> None:
+        with unobserved():
+            self.was_finite = self.tensor.grad is None or not first_fault([self.tensor.grad], [], False)
+
+    def finish(self, *_: object) -> None:
+        if self.was_finite and self.tensor.grad is not None:
+            refuse_overflow([self.tensor.grad])
 
 
 class _Probe:
@@ -94,6 +126,10 @@ class _Probe:
             known = [*saved_tensors(self.node), *(("incoming gradient", x) for x in inputs)]
             values = " and ".join(f"the {what} {at_fault(fault, x, pointwise)}" for what, x in known)
             cause = f"made the gradient {fault}, from {values}"
-        where = f"The forward step is at {origin}" if name else "Its forward step was not watched."
+        where = (
+            f"The forward step is at {origin}" if name else f"Its forward result is first used at {origin}"
+        )
+        where = where if origin.file else "Its forward step was not watched."
+        name = label_of(self.node) or name
         title = f"{name}: its backward pass, {self.node.name()}," if name else f"backward: {self.node.name()}"
-        return blend(GradError, FloatingPointError, RuntimeError)(f"{title} {cause}.\n{where}")
+        return _fault_error(f"{title} {cause}.\n{where}")

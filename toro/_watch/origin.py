@@ -12,7 +12,7 @@ from typing import NamedTuple
 from toro._torch_private import called_module
 
 _PLUMBING = frozenset({"toro", "torch", "einops", "contextlib"})
-_CHECKS = ("toro._subscripts", "toro._exchange")
+_HOUSEKEEPING = ("toro._subscripts", "toro._exchange", "toro._autograd.links", "toro._autograd.sharing")
 
 
 class Origin(NamedTuple):
@@ -45,9 +45,9 @@ def here() -> Origin:
     return Origin(file, line, linecache.getline(file, line).strip(), module)
 
 
-def is_a_check(caller: FrameType | None) -> bool:
-    """Whether `caller` is toro checking an index or hashing, which are no steps of the user's."""
-    return caller is not None and str(caller.f_globals.get("__name__")).startswith(_CHECKS)
+def is_housekeeping(caller: FrameType | None) -> bool:
+    """Whether `caller` is toro at work on values that the user never sees, as in checking an index."""
+    return caller is not None and str(caller.f_globals.get("__name__")).startswith(_HOUSEKEEPING)
 
 
 def short_place(file: str, line: int) -> str:

@@ -21,7 +21,7 @@ from toro._torch_private import never_compiled_alone, unobserved
 from toro._watch import backward
 from toro._watch.faults import at_fault, first_fault, numbers_in
 from toro._watch.measuring import clock, shapes, step_of, values_of
-from toro._watch.origin import Origin, here, is_a_check
+from toro._watch.origin import Origin, here, is_housekeeping
 from toro._watch.steps import Step, Steps
 
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -32,8 +32,7 @@ _UNINITIALISED = frozenset(
 )
 
 
-@contextlib.contextmanager
-def watch(check_finite: bool = False) -> Iterator[Steps]:
+def watch(check_finite: bool = False) -> contextlib.AbstractContextManager[Steps]:
     """Record each operation that this thread runs in the block, inside modules and backward passes too.
 
     With `check_finite`, the first operation to make a NaN, or an infinity from finite inputs, raises a
@@ -44,8 +43,15 @@ def watch(check_finite: bool = False) -> Iterator[Steps]:
     >>> [(step.name, step.shape) for step in steps]
     [('ones', (4, 3)), ('relu', (4, 3)), ('sum', (3,))]
     """
+    if callable(check_finite):
+        raise blend(ToroError, TypeError)("watch: it takes no function. Write `with toro.watch() as steps:`.")
+    return _watching(check_finite)
+
+
+@contextlib.contextmanager
+def _watching(check: bool) -> Iterator[Steps]:
     steps: list[Step] = []
-    with _Recorder(steps.append, check_finite):
+    with _Recorder(steps.append, check):
         yield Steps(steps)
 
 
@@ -67,7 +73,7 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         name = name_of(func)
         is_property = getattr(func, "__name__", "") in ("__get__", "__set__")
-        if (is_property and name not in _VIEW_PROPERTIES) or is_a_check(sys._getframe().f_back):
+        if (is_property and name not in _VIEW_PROPERTIES) or is_housekeeping(sys._getframe().f_back):
             return func(*args, **kwargs)
         if func not in _BACKWARD:
             return self._run(name, func, types, args, kwargs)
@@ -76,7 +82,10 @@ class _Recorder(TorchFunctionMode):
             hooks = contextlib.ExitStack()
             hooks.enter_context(backward.watching(roots, self.record, self.check))
         with hooks:
-            return func(*args, **kwargs)
+            gradients = func(*args, **kwargs)
+        if self.check and gradients:
+            backward.refuse_overflow(tensors_in(unwrap(gradients)))
+        return gradients
 
     def _run(
         self, name: str, func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: dict[str, Any]
