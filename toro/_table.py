@@ -24,12 +24,14 @@ class Table:
     def _repr_html_(self) -> str:
         rows = [_html_row("th", self._headings, False)]
         rows += [_html_row("td", cells, flagged) for cells, flagged in self._cells()]
-        table = f'<table style="color:inherit;font-size:12px;white-space:nowrap">{"".join(rows)}</table>'
+        table = f"<table>{''.join(rows)}</table>"
         return f'<div style="overflow-x:auto">{table}</div><p>{_escaped(self._summary())}</p>'
 
 
 def _html_row(tag: str, cells: tuple[str, ...], flagged: bool) -> str:
-    style = "text-align:left;padding:2px 8px" + (";color:#d9480f;font-weight:bold" if flagged else "")
+    style = "text-align:left;padding:2px 8px;white-space:nowrap" + (
+        ";color:#d9480f;font-weight:bold" if flagged else ""
+    )
     return "<tr>" + "".join(f'<{tag} style="{style}">{_escaped(cell)}</{tag}>' for cell in cells) + "</tr>"
 
 

@@ -249,7 +249,7 @@ def test_in_place_on_a_leaf():
 
 def test_in_place_on_what_the_gradient_needs():
     w = Tensor([0.0]).with_grad()
-    with pytest.raises(GradError, match=r"(?s)shape \[1\], made by Exp.*changed in place.*y = y \+ 1"):
+    with pytest.raises(GradError, match=r"(?s)shape \[1\], made by Exp.*inplace operation.*y = y \+ 1"):
         w.exp().add_(1).sum().backward()
     (w.exp() + 1).sum().backward()
     assert w.grad.tolist() == [1]

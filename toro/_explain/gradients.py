@@ -43,7 +43,10 @@ def backward(failure: Failure) -> Diagnosis | None:
     )
     if found:
         source = f", made by {found[2]}," if found[2] else ""
-        cause = f"{x}: the gradient needs a tensor of shape {found[1]}{source} that has since been changed in place."
+        cause = (
+            f"{x}: the gradient needs a tensor of shape {found[1]}{source} that has since been modified by an"
+            " inplace operation."
+        )
         cure = "Write y = y + 1 for y += 1, or change a .clone(). If an optimizer made the change, step after backward."
         return Diagnosis(GradError, cause, cure)
     return None
