@@ -1,0 +1,1 @@
+"""`TensorFrame`: a table's columns as tensors. Only `tables/` needs the `frame` extra."""

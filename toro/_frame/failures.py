@@ -1,0 +1,52 @@
+"""The errors that several parts of a frame raise."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from toro._errors import DTypeError, IndexingError, ShapeError, ToroError, blend
+
+
+def bad_value(message: str) -> ToroError:
+    return blend(ToroError, ValueError)(message)
+
+
+def bad_type(message: str) -> ToroError:
+    return blend(ToroError, TypeError)(message)
+
+
+def bad_shape(message: str) -> ToroError:
+    return blend(ShapeError, ValueError)(message)
+
+
+def bad_dtype(message: str) -> ToroError:
+    return blend(DTypeError, ValueError)(message)
+
+
+def bad_column(name: str, fault: str) -> ToroError:
+    """The error for a table's column that cannot be encoded."""
+    return bad_dtype(f"from_table: column {name!r} {fault}")
+
+
+def no_such_column(operation: str, name: object, names: Collection[str]) -> ToroError:
+    """It is a `KeyError`, as in pandas, and a `ValueError`, as in pytorch-frame."""
+    from toro._storage.failures import listing
+
+    return blend(IndexingError, KeyError, ValueError)(
+        f"{operation}: there is no column {name!r}.{suggestion(str(name), names)}"
+        f" There are: {listing(names) or 'none'}."
+    )
+
+
+def suggestion(name: str, names: Collection[str]) -> str:
+    """A sentence that offers the nearest of `names`, or nothing."""
+    from toro._storage.failures import nearest
+
+    folded = {other.strip().casefold(): other for other in names}
+    guess = nearest(name.strip().casefold(), folded)
+    return "" if guess is None else f" Did you mean {folded[guess]!r}?"
+
+
+def sample(value: object) -> str:
+    """A value as a message quotes it."""
+    return repr(value[:57] + "..." if isinstance(value, str) and len(value) > 60 else value)

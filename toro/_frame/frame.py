@@ -1,0 +1,276 @@
+"""The container. What is not needed to select rows is imported on first use, to keep `import toro` quick."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from toro._devices import DeviceLike
+from toro._frame import ragged
+from toro._frame.failures import bad_value
+from toro._frame.ragged import Ragged
+from toro._frame.rows import resolve, shuffled, take
+from toro._frame.stypes import stype
+from toro._frame.validation import validate
+from toro._storage.aliases import PathLike, Source
+from toro._tensor.aliases import TensorLike
+from toro._tensor.base import wrap_one
+from toro._tensor.tensor import Tensor
+from toro._torch_private import default_collate_fn_map
+
+if TYPE_CHECKING:
+    from toro._frame.schema import Schema
+
+_WRAPPED = frozenset({Tensor, Ragged, type(None)})
+
+
+class TensorFrame:
+    """A table as tensors: one block for each semantic type, with the columns' names, and perhaps a target.
+
+    >>> tf = TensorFrame({stype.numerical: Tensor([[1.0, 2.0], [3.0, 4.0]])}, {stype.numerical: ["a", "b"]})
+    >>> tf[1]["b"].tolist()
+    [[4.0]]
+    """
+
+    __module__ = "toro"
+
+    feat_dict: dict[stype, Any]
+    """A Tensor for each semantic type, or a `Ragged` for the two ragged ones."""
+    col_names_dict: dict[stype, list[str]]
+    """The names of each block's columns."""
+    y: Tensor | None
+    """The target."""
+
+    def __init__(
+        self,
+        feat_dict: Mapping[Any, TensorLike | Ragged],
+        col_names_dict: Mapping[Any, Sequence[str]],
+        y: TensorLike | None = None,
+        num_rows: int | None = None,
+    ) -> None:
+        # `validate` brings these three into the form that the class declares.
+        vars(self).update(feat_dict=feat_dict, col_names_dict=col_names_dict, y=y)
+        self._stated_rows = num_rows
+        self._schema: Schema | None = None
+        self._backend = "dict"
+        self.validate()
+
+    @classmethod
+    def from_table(
+        cls,
+        table: Any,
+        target: str | None = None,
+        stypes: Mapping[str, str | tuple[str, str]] | None = None,
+        schema: Schema | None = None,
+        *,
+        unseen: Literal["warn", "raise"] = "warn",
+        dtype: torch.dtype | None = None,
+    ) -> TensorFrame:
+        """Encode a pandas, polars or pyarrow table, or a dict of columns. It needs the extra `frame`.
+
+        Args:
+            table: The data. It is copied, and never changed.
+            target: The column that becomes `y`.
+            stypes: Semantic types by column, where the dtype does not tell. A pair adds how to read text:
+                `("timestamp", "%d/%m/%Y")`, `("multicategorical", ";")`, `("numerical", ",")`.
+            schema: Another frame's schema, to encode this table as that one was.
+            unseen: What a category that `schema` lacks does: become -1 with a warning, or raise.
+            dtype: The dtype of numbers: `F32`, the default, or `F64`.
+        """
+        from toro._frame.tables.encoding import encode
+
+        return encode(cls, table, target, stypes, schema, unseen, dtype)
+
+    def to_table(self, backend: Literal["pandas", "polars", "pyarrow", "dict"] | None = None) -> Any:
+        """Decode into a table of `backend`'s. The default is the kind that the frame came from, or a dict."""
+        from toro._frame.tables.writing import to_table
+
+        return to_table(self, backend or self._backend)
+
+    def to_tensor(self) -> Tensor:
+        """One matrix for a model: numbers standardised, gaps filled and categories one-hot, by the schema."""
+        from toro._frame.matrix import to_matrix
+
+        return wrap_one(to_matrix(self))
+
+    def save(self, path: PathLike) -> TensorFrame:
+        """Write the tensors and the schema to one `.safetensors` file, as safely as `toro.save` does."""
+        from toro._frame.files import save
+
+        save(self, path)
+        return self
+
+    @classmethod
+    def load(cls, source: Source, device: DeviceLike | None = None) -> TensorFrame:
+        """Read what `save` wrote, from any source that `toro.load` takes, and verify its checksums."""
+        from toro._frame.files import load
+
+        frame = load(source, cls)
+        return frame if device is None else frame.to(device)
+
+    def validate(self) -> None:
+        """Raise unless the row counts, ranks, names, dtypes and devices fit. Call it after replacing a part."""
+        validate(self)
+
+    @property
+    def schema(self) -> Schema:
+        """Each column's type, vocabulary and statistics. Rows taken from this frame keep it."""
+        # The dicts and `y` are the user's to change, and may then hold torch's own tensors.
+        if not _WRAPPED.issuperset(map(type, (self.y, *self.feat_dict.values()))):
+            self.validate()
+        if self._schema is None or not self._schema._describes(self.col_names_dict, self.y):
+            from toro._frame.measuring import schema_of
+
+            self.validate()
+            self._schema = schema_of(self, self._schema)
+        return self._schema
+
+    @property
+    def stypes(self) -> list[stype]:
+        """The semantic types that the frame has, in the order of `toro.stype`."""
+        return [kind for kind in stype if kind in self.feat_dict]
+
+    @property
+    def num_rows(self) -> int:
+        """The number of rows."""
+        return len(self)
+
+    @property
+    def num_cols(self) -> int:
+        """The number of features, which the target is not among."""
+        return sum(map(len, self.col_names_dict.values()))
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there are no features. For rows, ask `len`."""
+        return not self.feat_dict
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where the tensors are, or `None` if there are none."""
+        part = next(iter(self.feat_dict.values()), self.y)
+        return None if part is None else part.device
+
+    def get_col_feat(self, name: str, *, return_stype: bool = False) -> Any:
+        """One column as `[rows, 1, *]`, or with `return_stype` the pair of that and its semantic type."""
+        from toro._frame.columns import block_of, locate
+
+        kind, place = locate(self, name)
+        feat = block_of(self, kind, [place])
+        return (feat, kind) if return_stype else feat
+
+    def select(self, names: str | Iterable[str]) -> TensorFrame:
+        """A frame of these columns, in this order, and the target."""
+        from toro._frame.columns import select
+
+        return select(self, names)
+
+    def split(self, fraction: float, seed: int | None = None) -> tuple[TensorFrame, TensorFrame]:
+        """A random `fraction` of the rows, and the others. Both keep this frame's schema."""
+        if not isinstance(fraction, numbers.Real) or not 0 <= fraction <= 1:
+            raise bad_value(f"split: the fraction is a number from 0 to 1, not {fraction!r}.")
+        order, count = shuffled(len(self), seed), round(fraction * len(self))
+        return self[order[:count]], self[order[count:]]
+
+    def batches(self, size: int, shuffle: bool = False, seed: int | None = None) -> Iterator[TensorFrame]:
+        """Every row once, in frames of `size` rows. The last may be shorter."""
+        if not isinstance(size, numbers.Integral) or size < 1:
+            raise bad_value(f"batches: the size is a positive int, not {size!r}.")
+        runs = (slice(start, start + size) for start in range(0, len(self), size))
+        order = shuffled(len(self), seed) if shuffle else None
+        return (self[run if order is None else order[run]] for run in runs)
+
+    @classmethod
+    def cat(cls, frames: Iterable[TensorFrame]) -> TensorFrame:
+        """The rows of all `frames`, whose columns and vocabularies must agree."""
+        from toro._frame.joining import cat
+
+        return cat(frames, TensorFrame)
+
+    def equal(self, other: object) -> bool:
+        """Whether names, vocabularies, dtypes and values are exactly the same. NaN equals NaN."""
+        from toro._frame.joining import equal
+
+        return isinstance(other, TensorFrame) and equal(self, other)
+
+    def to(self, device: DeviceLike, non_blocking: bool = False) -> TensorFrame:
+        """The frame on `device`."""
+        if isinstance(device, torch.dtype):
+            raise bad_value(
+                "to: a frame's columns differ in dtype, so give a device. from_table takes dtype=."
+            )
+        return self._mapped(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> TensorFrame:
+        """The frame in pinned memory. `DataLoader(pin_memory=True)` calls this."""
+        return self._mapped(Tensor.pin_memory)
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> TensorFrame:
+        schema = self.schema
+        feats = {
+            kind: ragged.mapped(feat, change) if type(feat) is Ragged else change(feat)
+            for kind, feat in self.feat_dict.items()
+        }
+        return self._like(schema, feats, None if self.y is None else change(self.y), len(self))
+
+    def _like(self, schema: Schema, feats: dict[stype, Any], y: Tensor | None, rows: int) -> TensorFrame:
+        """A frame of parts that are known to fit. It is handed a schema, so that all batches encode alike."""
+        frame = object.__new__(type(self))
+        frame._schema, frame.feat_dict, frame.y, frame._backend = schema, feats, y, self._backend
+        frame.col_names_dict = {kind: schema._features[kind].copy() for kind in feats}
+        frame._stated_rows = None if feats or y is not None else rows
+        return frame
+
+    def __len__(self) -> int:
+        part = next(iter(self.feat_dict.values()), self.y)
+        return (self._stated_rows or 0) if part is None else int(part.shape[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        """Rows by int, slice, list, mask or index tensor; a column by name; a frame by a list of names."""
+        if isinstance(index, str):
+            return self.get_col_feat(index)
+        if type(index) is list and index and isinstance(index[0], str):
+            return self.select(index)
+        schema = self.schema
+        rows, count = resolve(index, len(self))
+        feats = {
+            kind: ragged.rows_of(feat, rows) if type(feat) is Ragged else wrap_one(take(feat.raw, rows))
+            for kind, feat in self.feat_dict.items()
+        }
+        return self._like(schema, feats, None if self.y is None else wrap_one(take(self.y.raw, rows)), count)
+
+    def __getitems__(self, rows: list[int]) -> TensorFrame:
+        """A `DataLoader` takes a whole batch through this."""
+        return self[rows]  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[TensorFrame]:
+        return self.batches(1)
+
+    def __contains__(self, name: object) -> bool:
+        return any(name in names for names in self.col_names_dict.values())
+
+    def __eq__(self, other: object) -> bool:
+        return self.equal(other)
+
+    def __copy__(self) -> TensorFrame:
+        return self._like(self.schema, dict(self.feat_dict), self.y, len(self))
+
+    def __repr__(self) -> str:
+        from toro._frame.display import FrameTable
+
+        return repr(FrameTable(self))
+
+    def _repr_html_(self) -> str:
+        from toro._frame.display import FrameTable
+
+        return FrameTable(self)._repr_html_()
+
+
+def _collate(batch: Any, *, collate_fn_map: Any = None) -> TensorFrame:
+    return batch if isinstance(batch, TensorFrame) else TensorFrame.cat(batch)
+
+
+default_collate_fn_map[TensorFrame] = _collate

@@ -1,0 +1,138 @@
+"""Frames beside each other: joining their rows, and comparing them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from toro._dtypes import short_name
+from toro._errors import DeviceError, blend
+from toro._frame.columns import names_of
+from toro._frame.failures import bad_dtype, bad_shape, bad_type, bad_value, sample
+from toro._frame.measuring import schema_of
+from toro._frame.ragged import Ragged, stacked
+from toro._frame.schema import Column
+from toro._frame.stypes import stype
+from toro._tensor.base import wrap_one
+
+if TYPE_CHECKING:
+    from toro._frame.frame import TensorFrame
+
+_CURE = "Encode the tables with one schema: from_table(table, schema=first.schema)."
+
+
+def cat(frames: Iterable[TensorFrame], cls: type[TensorFrame]) -> TensorFrame:
+    if isinstance(frames, cls) or not isinstance(frames, Iterable):
+        raise bad_type(f"cat takes a list of frames, not one {type(frames).__name__}.")
+    frames = list(frames)
+    if not frames:
+        raise bad_value("cat: there are no frames, so the columns are unknown.")
+    for i, frame in enumerate(frames):
+        if not isinstance(frame, cls):
+            raise bad_type(f"cat: item {i} is a {type(frame).__name__}, not a TensorFrame.")
+    first = frames[0]
+    frames = [_aligned(frame, first, i) for i, frame in enumerate(frames)]
+    feats = {
+        kind: _joined([frame.feat_dict[kind] for frame in frames], f"the {kind} columns")
+        for kind in first.stypes
+    }
+    y = None if first.y is None else _joined([frame.y for frame in frames], "the targets")
+    joined = first._like(first.schema, feats, y, sum(map(len, frames)))
+    if any(
+        frame.schema._columns != first.schema._columns
+        for frame in frames
+        if frame._schema is not first._schema
+    ):
+        joined._schema = schema_of(joined, first.schema, afresh=True)
+    return joined
+
+
+def _aligned(frame: TensorFrame, first: TensorFrame, i: int) -> TensorFrame:
+    """`frame` with the column order of `first`, if their values mean the same."""
+    if (frame.y is None) != (first.y is None):
+        has, lacks = (0, i) if frame.y is None else (i, 0)
+        raise bad_value(f"cat: frame {has} has a target, and frame {lacks} has none.")
+    ours, theirs = first.schema, frame.schema
+    if ours is theirs:
+        return frame
+    names, others = dict.fromkeys(names_of(first)), dict.fromkeys(names_of(frame))
+    for name in [*names, *others]:
+        if name not in names or name not in others:
+            has, lacks = (0, i) if name in names else (i, 0)
+            raise bad_value(f"cat: frame {has} has the column {name!r}, and frame {lacks} does not.")
+    if first.y is not None and ours.target != theirs.target:
+        raise bad_value(f"cat: the target is {ours.target!r} in frame 0 and {theirs.target!r} in frame {i}.")
+    for name in names:
+        if difference := _difference(ours[name], theirs[name]):
+            raise bad_value(f"cat: column {name!r} differs between frames 0 and {i}: {difference}. {_CURE}")
+    return frame if frame.col_names_dict == first.col_names_dict else frame.select(names)
+
+
+def _difference(ours: Column, theirs: Column) -> str | None:
+    """Why equal values of two columns would not mean the same."""
+    if ours.stype is not theirs.stype:
+        return f"it is {ours.stype} and {theirs.stype}"
+    if ours.categories != theirs.categories or ours.verbatim != theirs.verbatim:
+        if ours.categories is None or theirs.categories is None:
+            return "only one has a vocabulary"
+        shared = set(ours.categories) & set(theirs.categories)
+        odd = [value for value in (*ours.categories, *theirs.categories) if value not in shared]
+        return f"only one vocabulary has {sample(odd[0])}" if odd else "the vocabularies differ in order"
+    if ours.stype is stype.embedding and ours.width != theirs.width:
+        return f"its vectors have {ours.width} and {theirs.width} values"
+    units = {ours.unit, theirs.unit} - {None}
+    if len(units) > 1:
+        return f"its units are {ours.unit!r} and {theirs.unit!r}"
+    return None
+
+
+def _joined(parts: list[Any], what: str) -> Any:
+    first = parts[0]
+    for i, part in enumerate(parts):
+        if part.device != first.device:
+            raise blend(DeviceError, ValueError)(
+                f"cat: frame 0 is on {first.device} and frame {i} on {part.device}."
+            )
+        if part.dtype != first.dtype:
+            raise bad_dtype(
+                f"cat: {what} are {short_name(first.dtype)} in frame 0 and {short_name(part.dtype)} in frame {i}."
+            )
+        if part.shape[1:] != first.shape[1:]:
+            raise bad_shape(
+                f"cat: {what} are {list(first.shape)} in frame 0 and {list(part.shape)} in frame {i}."
+            )
+    return stacked(parts) if isinstance(first, Ragged) else wrap_one(torch.cat([part.raw for part in parts]))
+
+
+def equal(frame: TensorFrame, other: TensorFrame) -> bool:
+    schema, other_schema = frame.schema, other.schema
+    if len(frame) != len(other) or frame.col_names_dict != other.col_names_dict:
+        return False
+    ours, theirs = tensors_of(frame), tensors_of(other)
+    if ours.keys() != theirs.keys() or not all(_same(ours[key], theirs[key]) for key in ours):
+        return False
+    pairs: list[tuple[Any, Any]] = [(name, name) for names in frame.col_names_dict.values() for name in names]
+    if frame.y is not None:
+        pairs.append((schema.target, other_schema.target))
+    return not any(_difference(schema[left], other_schema[right]) for left, right in pairs)
+
+
+def tensors_of(frame: TensorFrame) -> dict[str, torch.Tensor]:
+    """Every tensor of a frame, under the name that a file gives it."""
+    found: dict[str, torch.Tensor] = {}
+    for kind, feat in frame.feat_dict.items():
+        if isinstance(feat, Ragged):
+            found |= {f"{kind}.values": feat.values.raw, f"{kind}.offsets": feat.offsets.raw}
+        else:
+            found[str(kind)] = feat.raw
+    return found if frame.y is None else found | {"y": frame.y.raw}
+
+
+def _same(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    if ours.dtype != theirs.dtype or ours.shape != theirs.shape:
+        return False
+    if ours.device != theirs.device:
+        raise blend(DeviceError, RuntimeError)(f"equal: the frames are on {ours.device} and {theirs.device}.")
+    return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())

@@ -1,0 +1,141 @@
+"""The statistics of columns."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from toro._frame.ragged import Ragged, columns_of
+from toro._frame.schema import Column, Schema
+from toro._frame.stypes import CODED, FLOATING, stype, target_stype
+
+if TYPE_CHECKING:
+    from toro._frame.frame import TensorFrame
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+class Cells(NamedTuple):
+    """One column's values in host memory, with offsets if it is ragged."""
+
+    values: Array
+    offsets: Array | None = None
+
+
+def cells_of(feat: Any, place: int, width: int | None = None) -> Cells:
+    """Column `place` of a block. `width` cuts an embedding's filling off."""
+    if isinstance(feat, Ragged):
+        if feat.device.type == "meta":
+            return Cells(on_host(feat.values.raw), np.zeros(1, np.int64))
+        column = columns_of(feat, [place])
+        return Cells(on_host(column.values.raw), on_host(column.offsets.raw))
+    raw = feat.raw[:, place]
+    return Cells(on_host(raw if width is None else raw[:, :width]))
+
+
+def target_cells(y: torch.Tensor) -> Cells:
+    return Cells(on_host(y if y.dim() == 1 else y.flatten(1)))
+
+
+def on_host(raw: torch.Tensor) -> Array:
+    """The values as int64, float32 or float64. A meta tensor has none, and gives no rows."""
+    if raw.is_meta:
+        raw = torch.empty(0, *raw.shape[1:], dtype=raw.dtype, device="cpu")
+    if raw.dtype is not torch.float64:
+        raw = raw.detach().float() if raw.is_floating_point() else raw.long()
+    return raw.numpy(force=True)
+
+
+def measured(column: Column, cells: Cells) -> Column:
+    """`column` with the statistics of `cells`."""
+    values = cells.values
+    found: dict[str, Any]
+    if column.stype in CODED:
+        found = _of_codes(column, values)
+    elif column.stype is stype.timestamp:
+        known = values[values[:, 1] >= 0]
+        fields = [_of_numbers(field) for field in known.T]
+        found = {
+            key: tuple(field[key] for field in fields) if len(known) else None for key in ("mean", "std")
+        }
+        found["missing"] = len(values) - len(known)
+    elif column.stype is stype.embedding:
+        found = {"width": values.shape[1], "missing": int(np.isnan(values).all(1).sum())}
+    else:
+        found = _of_numbers(values)
+        if cells.offsets is not None:
+            found["width"] = int(np.diff(cells.offsets).max(initial=0))
+    return dataclasses.replace(column, **found)
+
+
+def _of_codes(column: Column, codes: Array) -> dict[str, Any]:
+    if column.categories is None:
+        return {"width": int(codes.max(initial=-1)) + 1, "missing": int((codes < 0).sum())}
+    size = len(column.categories)
+    if column.verbatim:
+        seen = dict(zip(*(part.tolist() for part in np.unique(codes, return_counts=True)), strict=True))
+        counts = [seen.get(label, 0) for label in column.categories]
+    else:
+        counts = np.bincount(codes.clip(-1, size) + 1, minlength=size + 1)[1 : size + 1].tolist()
+    return {"width": size, "counts": tuple(counts), "missing": len(codes) - sum(counts)}
+
+
+def _of_numbers(values: Array) -> dict[str, Any]:
+    finite = np.isfinite(values)
+    missing = 0
+    if not finite.all():
+        missing, values = int(np.isnan(values).sum()), values[finite]
+    if not len(values):
+        return {"missing": missing, "mean": None, "std": None, "min": None, "max": None}
+    low, high = float(values.min()), float(values.max())
+    mean, std = low, 0.0
+    if low < high:
+        # Scaling by a power of two is exact, and keeps the squares of any float64 in range.
+        power = int(np.frexp(max(-low, high))[1])
+        scaled = np.ldexp(values, -power, dtype=np.float64)
+        centre = scaled.mean()
+        scaled -= centre
+        spread = np.sqrt(np.square(scaled, out=scaled).mean())
+        mean, std = float(np.ldexp(centre, power)), float(np.ldexp(spread, power))
+    return {"missing": missing, "mean": mean, "std": std, "min": low, "max": high}
+
+
+def schema_of(frame: TensorFrame, old: Schema | None = None, *, afresh: bool = False) -> Schema:
+    """A schema for `frame`. Columns that `old` has keep their encoding and, unless `afresh`, their statistics."""
+    known = dict(old or {})
+    target = None if old is None else old.target
+
+    def start(name: str, kind: stype) -> tuple[Column, bool]:
+        if name in known and known[name].stype is kind:
+            return known[name], afresh
+        return Column(name, kind), True
+
+    columns = []
+    for kind, names in frame.col_names_dict.items():
+        for place, name in enumerate(names):
+            column, is_due = start(name, kind)
+            width = column.width if kind is stype.embedding else None
+            columns.append(
+                measured(column, cells_of(frame.feat_dict[kind], place, width)) if is_due else column
+            )
+    features = {column.name for column in columns}
+    if frame.y is not None:
+        target = "y" if target is None else target
+        while target in features:
+            target += "_"
+        column, is_due = start(target, target_stype(frame.y.raw))
+        columns.append(measured(column, target_cells(frame.y.raw)) if is_due else column)
+    elif target is None or target in features:
+        target = None
+    else:
+        columns.append(known[target])
+    order = {name: place for place, name in enumerate(known)}
+    if old is not None and old._features == frame.col_names_dict:
+        columns.sort(key=lambda column: order.get(column.name, len(order)))
+    dtypes = [feat.dtype for kind, feat in frame.feat_dict.items() if kind in FLOATING]
+    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+    return Schema(columns, target, dtype if dtypes or old is None else old.dtype)

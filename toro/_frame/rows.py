@@ -1,0 +1,118 @@
+"""Which rows an index means."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from toro._errors import IndexingError, blend
+from toro._explain import describe
+from toro._frame.failures import bad_value
+from toro._tensor.base import Base, unwrap
+
+# A run of rows with its bounds spelled out, or their numbers. Either way they exist, and count from 0.
+Rows: TypeAlias = slice | torch.Tensor
+
+_FORMS = "Give an int, a slice, a mask, or a list or tensor of row numbers."
+
+
+def resolve(index: Any, count: int) -> tuple[Rows, int]:
+    """The rows that `index` takes out of `count`, and how many they are."""
+    if issubclass(type(index), Base):
+        index = index.raw
+    if isinstance(index, torch.Tensor):
+        return _from_tensor(index, count)
+    if isinstance(index, slice):
+        return _from_slice(index, count)
+    if isinstance(index, (int, np.integer)) and not isinstance(index, bool):
+        return _from_int(int(index), count)
+    if isinstance(index, (list, range)) or hasattr(index, "__array__"):
+        return _from_tensor(_as_tensor(index), count)
+    raise _malformed(f"a {type(index).__name__}")
+
+
+def take(raw: torch.Tensor, rows: Rows) -> torch.Tensor:
+    """A view of a run of rows, or a copy of numbered ones."""
+    return raw[rows] if isinstance(rows, slice) else raw.index_select(0, rows.to(raw.device))
+
+
+def shuffled(count: int, seed: int | None) -> torch.Tensor:
+    """The row numbers in random order. A seed leaves torch's own random state alone."""
+    if seed is not None and not isinstance(seed, (int, np.integer)):
+        raise bad_value(f"a seed is an int, not {seed!r}.")
+    generator = None if seed is None else torch.Generator().manual_seed(int(seed))
+    return torch.randperm(count, generator=generator, device="cpu")
+
+
+def _from_int(row: int, count: int) -> tuple[Rows, int]:
+    if not -count <= row < count:
+        raise _out_of_range(row, count)
+    return slice(row % count, row % count + 1), 1
+
+
+def _from_slice(index: slice, count: int) -> tuple[Rows, int]:
+    try:
+        rows = range(count)[index]
+    except (TypeError, ValueError):
+        raise _malformed(repr(index)) from None
+    if rows.step == 1 or not rows:
+        start = max(rows.start, 0)
+        return slice(start, start + len(rows)), len(rows)
+    return torch.arange(rows.start, rows.stop, rows.step, device="cpu"), len(rows)
+
+
+def _as_tensor(index: Any) -> torch.Tensor:
+    if isinstance(index, list) and index and type(index[0]) not in (int, bool):
+        index = [item.tolist() if isinstance(item, torch.Tensor) else item for item in unwrap(index)]
+    try:
+        array = np.asarray(index)
+    except ValueError:
+        raise _malformed("a nested list") from None
+    if array.dtype.kind == "b":
+        return torch.from_numpy(array.copy())
+    if array.size and array.dtype.kind not in "iu":
+        raise _malformed(f"a {type(index).__name__} of {array.dtype} values")
+    if array.dtype == np.uint64:  # the largest would wrap around, and count from the end
+        array = array.clip(max=np.iinfo(np.int64).max)
+    return torch.from_numpy(array.astype(np.int64))
+
+
+def _from_tensor(index: torch.Tensor, count: int) -> tuple[Rows, int]:
+    if index.dtype is not torch.int64:
+        if index.dtype is torch.bool and index.dim():
+            return _from_mask(index, count)
+        # torch reads uint8 as a mask and numpy as numbers, so it is neither here.
+        if index.dtype not in (torch.int8, torch.int16, torch.int32):
+            raise _malformed(describe(index))
+        index = index.long()
+    if index.dim() != 1:
+        if index.dim():
+            raise _malformed(describe(index))
+        return _from_int(operator.index(index), count)
+    size = index.shape[0]
+    if size:
+        low, high = map(int, torch.aminmax(index))
+        if low < -count or high >= count:
+            raise _out_of_range(high if high >= count else low, count)
+        if low < 0:
+            index = index % count
+    return index, size
+
+
+def _from_mask(mask: torch.Tensor, count: int) -> tuple[Rows, int]:
+    # A comparison with one column has the shape [rows, 1].
+    if mask.shape not in ((count,), (count, 1)):
+        raise blend(IndexingError, IndexError)(f"the mask {describe(mask)} does not fit {count:,} rows.")
+    rows = mask.reshape(count).nonzero().squeeze(1)
+    return rows, rows.shape[0]
+
+
+def _out_of_range(row: int, count: int) -> IndexingError:
+    return blend(IndexingError, IndexError)(f"row {row} is out of range for {count:,} rows.")
+
+
+def _malformed(what: str) -> IndexingError:
+    return blend(IndexingError, IndexError, TypeError)(f"{what} does not select rows. {_FORMS}")

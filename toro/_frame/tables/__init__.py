@@ -1,0 +1,15 @@
+"""Between data frames and a `TensorFrame`.
+
+narwhals hands over each column as an Arrow array, so that one encoder serves every library.
+"""
+
+from toro._errors import ToroError, blend
+
+try:
+    import narwhals  # noqa: F401
+    import pyarrow  # noqa: F401
+except ImportError as error:
+    raise blend(ToroError, ImportError)(
+        "from_table and to_table need narwhals and pyarrow. Install toro with its `frame` extra,"
+        " or run `pip install narwhals pyarrow`."
+    ) from error

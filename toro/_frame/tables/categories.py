@@ -1,0 +1,117 @@
+"""Encoding categories."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from toro._frame.failures import bad_column, bad_value, sample
+from toro._frame.measuring import Array, Cells
+from toro._frame.schema import Column
+from toro._frame.tables.arrays import Arrow, distinct, is_blank, is_number, is_text, value_type
+from toro._frame.tables.notes import Job, entry, reader_option
+from toro._frame.tables.spelling import BLANKS
+from toro._storage.failures import listing
+
+
+def encode_categories(column: Column, array: Arrow, job: Job) -> tuple[Column, Cells]:
+    values, places = _labels(column, array)
+    counts = np.bincount(places, minlength=len(values) + 1).tolist()
+    if job.is_fitting:
+        column = _with_vocabulary(column, array, values, counts, job)
+    elif column.categories is None:
+        return column, Cells(_as_codes(column, values, counts, places, job))
+    categories = column.categories or ()
+    codes = dict(zip(categories, categories if column.verbatim else range(len(categories)), strict=True))
+    lookup = [codes.get(value) for value in values]
+    lacking = [
+        (value, count) for value, code, count in zip(values, lookup, counts, strict=False) if code is None
+    ]
+    if unseen := {value: count for value, count in lacking if count and not _is_gap(value)}:
+        _report_unseen(column, unseen, job)
+    if column.verbatim and -1 in codes and (counts[-1] or any(count for _, count in lacking)):
+        raise bad_column(column.name, "has the label -1 and gaps, which are -1 too. Drop the rows with gaps.")
+    return column, Cells(_looked_up(lookup, places))
+
+
+def _looked_up(lookup: list[Any], places: Array) -> Array:
+    return np.array([*(-1 if code is None else code for code in lookup), -1], np.int64).take(places)
+
+
+def _labels(column: Column, array: Arrow) -> tuple[list[Any], Array]:
+    """`distinct`, with values that JSON can hold."""
+    if is_blank(array) and not pa.types.is_dictionary(array.type):
+        return [], np.zeros(len(array), np.int8)
+    kind = value_type(array)
+    if not (is_text(kind) or is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_temporal(kind)):
+        if not is_blank(array):
+            raise bad_column(
+                column.name, f"is {column.stype}, but holds {kind} values. Convert them to text."
+            )
+        return [], np.zeros(len(array), np.int8)
+    found, places = distinct(array)
+    values = found.to_pylist()
+    if pa.types.is_temporal(kind):
+        values = [None if value is None else str(value) for value in values]
+    elif is_number(kind) and not pa.types.is_integer(kind):
+        # pandas turns integers with gaps into floats.
+        is_whole = all(value is None or float(value).is_integer() for value in values)
+        values = [None if value is None else (int if is_whole else float)(value) for value in values]
+    return values, places
+
+
+def _is_gap(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip() in BLANKS)
+
+
+def _with_vocabulary(column: Column, array: Arrow, values: list[Any], counts: list[int], job: Job) -> Column:
+    ordered = pa.types.is_dictionary(array.type) and array.type.ordered
+    categories: list[Any]
+    if ordered:
+        categories = [value for value in values if value is not None]
+    elif pa.types.is_boolean(value_type(array)):
+        categories = [False, True]
+    else:
+        categories = sorted({v for v, count in zip(values, counts, strict=False) if count and not _is_gap(v)})
+    verbatim = column.name == job.target and not ordered and set(map(type, categories)) == {int}
+    if verbatim and not -(2**63) <= categories[0] <= categories[-1] < 2**63:
+        raise bad_column(column.name, "has labels too large for int64. Convert them to text.")
+    return dataclasses.replace(column, categories=tuple(categories), ordered=ordered, verbatim=verbatim)
+
+
+def _as_codes(column: Column, values: list[Any], counts: list[int], places: Array, job: Job) -> Array:
+    """For the schema of a frame that was made from tensors: the table holds the codes themselves."""
+    used = {
+        value: count for value, count in zip(values, counts, strict=False) if count and not _is_gap(value)
+    }
+    known = {value for value in used if isinstance(value, int) and -1 <= value < (column.width or 0)}
+    if unseen := {value: count for value, count in used.items() if value not in known}:
+        _report_unseen(column, unseen, job)
+    return _looked_up([value if value in known else None for value in values], places)
+
+
+def _report_unseen(column: Column, unseen: dict[Any, int], job: Job) -> None:
+    name, first, count = column.name, next(iter(unseen)), sum(unseen.values())
+    known = 0 if column.categories is None else next(iter(column.categories), first)
+    if isinstance(known, str) != isinstance(first, str):
+        cure = (
+            f"Read it with {reader_option('text', name)}."
+            if isinstance(known, str)
+            else "Convert the column."
+        )
+        raise bad_column(
+            name,
+            f"holds {sample(first)}, but the schema's categories are like {sample(known)}: one is text. {cure}",
+        )
+    fault = f"has {count:,} value{'s' * (count > 1)} that the schema lacks: {listing(unseen)}."
+    if name == job.target:
+        hint = (
+            f" If it is a quantity, encode the first table with {entry(name, 'numerical')}." * column.verbatim
+        )
+        raise bad_value(f"from_table: the target {name!r} {fault}{hint}")
+    if job.refuses_unseen:
+        raise bad_value(f"from_table: column {name!r} {fault}")
+    job.warn(name, f"{fault} Each becomes -1.")

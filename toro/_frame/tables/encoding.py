@@ -1,0 +1,139 @@
+"""`from_table`: the checks, then each column into its block."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from toro._frame.failures import bad_dtype, bad_type, bad_value
+from toro._frame.measuring import Cells, measured
+from toro._frame.ragged import assemble, side_by_side
+from toro._frame.schema import Column, Schema
+from toro._frame.stypes import CODED, FLOATING, RAGGED, TIME_FIELDS, stype
+from toro._frame.tables import declaring, layout_damage, text_damage
+from toro._frame.tables.arrays import Arrow, is_text, tally, value_type
+from toro._frame.tables.categories import encode_categories
+from toro._frame.tables.lists import encode_sequences, encode_tags, encode_vectors
+from toro._frame.tables.notes import Job
+from toro._frame.tables.numbers import encode_numbers
+from toro._frame.tables.reading import Source, open_table, to_arrow
+from toro._frame.tables.times import encode_times
+
+if TYPE_CHECKING:
+    from toro._frame.frame import TensorFrame
+
+_ENCODERS = {
+    stype.numerical: encode_numbers,
+    stype.categorical: encode_categories,
+    stype.multicategorical: encode_tags,
+    stype.sequence_numerical: encode_sequences,
+    stype.timestamp: encode_times,
+    stype.embedding: encode_vectors,
+}
+_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
+
+
+def encode(
+    cls: type[TensorFrame], table: Any, target: Any, stypes: Any, schema: Any, unseen: Any, dtype: Any
+) -> TensorFrame:
+    target, dtype = _settled(target, schema, unseen, dtype)
+    job = Job(_FLOATS[dtype], schema is None, unseen == "raise", target)
+    given = declaring.declared({} if stypes is None else stypes)
+    source = open_table(table)
+    columns, arrays = _inspected(source, given, schema, job)
+    done: dict[str, Column] = {}
+
+    def encoded(group: Iterable[Column]) -> Iterator[Cells]:
+        for column in group:
+            column, cells = _ENCODERS[column.stype](column, arrays.pop(column.name), job)
+            if job.is_fitting:
+                done[column.name] = measured(column, cells)
+                if column.stype in CODED:
+                    text_damage.warn_of_odd_categories(column, column.name in given, source.rows, job)
+            yield cells
+
+    feats, names = {}, {}
+    for kind in stype:
+        if group := [column for column in columns if column.stype is kind and column.name != target]:
+            names[kind] = [column.name for column in group]
+            feats[kind] = _block(kind, encoded(group), (source.rows, len(group)), job)
+    ys = [torch.from_numpy(cells.values.copy()) for cells in encoded(c for c in columns if c.name == target)]
+    frame = cls(feats, names, ys[0] if ys else None, source.rows)
+    frame._schema = Schema((done[c.name] for c in columns), target, dtype) if schema is None else schema
+    frame._backend = source.backend
+    for text in job.warnings:
+        warnings.warn(f"from_table: {text}", stacklevel=3)
+    return frame
+
+
+def _settled(target: Any, schema: Any, unseen: Any, dtype: Any) -> tuple[str | None, torch.dtype]:
+    """The target and the dtype, once the arguments are known to agree."""
+    if unseen not in ("warn", "raise"):
+        raise bad_value(f'from_table: unseen is "warn" or "raise", not {unseen!r}.')
+    if dtype not in (None, *_FLOATS):
+        raise bad_dtype(f"from_table: dtype is toro.F32 or toro.F64, not {dtype!r}.")
+    if isinstance(target, (list, dict, set)) or getattr(target, "shape", ()) != ():
+        raise bad_type(f"from_table: target is the name of one column, not a {type(target).__name__}.")
+    target = None if target is None else str(target)
+    if schema is None:
+        return target, dtype or torch.float32
+    if not isinstance(schema, Schema):
+        raise bad_type(f"from_table: schema is another frame's .schema, not a {type(schema).__name__}.")
+    for argument, ours, theirs in (("target", target, schema.target), ("dtype", dtype, schema.dtype)):
+        if ours not in (None, theirs):
+            raise bad_value(f"from_table: {argument} is {ours!r}, but the schema's is {theirs!r}.")
+    return schema.target, schema.dtype
+
+
+def _inspected(
+    source: Source, given: dict[str, Column], schema: Schema | None, job: Job
+) -> tuple[list[Column], dict[str, Arrow]]:
+    """The columns to encode and their data, unless the table is damaged."""
+    names = [name for name, _ in source.columns]
+    # A table that has all of a schema's features has its header right, and its other columns do not matter.
+    is_whole = schema is not None and all(name in names for name in schema if name != schema.target)
+    wanted = schema if is_whole and schema is not None else set(names)
+    pairs = [(name, to_arrow(name, values)) for name, values in source.columns if name in wanted]
+    if not is_whole:
+        layout_damage.refuse_bad_header(pairs, source.index, given)
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise bad_value(f"from_table: {count} columns are called {name!r}. Rename or drop them.")
+    arrays = dict(pairs)
+    if schema is None:
+        columns = declaring.from_dtypes(arrays, given, job.target)
+    else:
+        columns = declaring.from_schema(names, given, schema)
+    layout_damage.check_rows(arrays, source.rows, given, job)
+    if schema is None:
+        texts = {
+            name: a
+            for name, a in pairs
+            if is_text(value_type(a)) and name not in given and not a.type.ordered
+        }
+        text_damage.refuse_numbers_in_text((name, tally(array)) for name, array in texts.items())
+    return columns, arrays
+
+
+def _block(kind: stype, columns: Iterator[Cells], shape: tuple[int, int], job: Job) -> Any:
+    """The columns side by side, in memory of their own. Plain ones are encoded one at a time, to save memory."""
+    if kind in RAGGED:
+        return side_by_side(
+            [assemble(torch.from_numpy(c.values), torch.from_numpy(c.offsets), 1) for c in columns]
+        )
+    if kind is stype.embedding:
+        vectors = [cells.values for cells in columns]
+        block = np.full((*shape, max(vector.shape[1] for vector in vectors)), np.nan, job.floats)
+        for place, vector in enumerate(vectors):
+            block[:, place, : vector.shape[1]] = vector
+    else:
+        fields = (TIME_FIELDS,) if kind is stype.timestamp else ()
+        block = np.empty((*shape, *fields), job.floats if kind in FLOATING else np.int64)
+        for place, cells in enumerate(columns):
+            block[:, place] = cells.values
+    return torch.from_numpy(block)

@@ -1,0 +1,175 @@
+"""Signs that a column of text is not the categories that it seems to be."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from toro._frame.failures import bad_column, sample
+from toro._frame.schema import Column
+from toro._frame.tables.notes import Job, entry, reader_option
+from toro._frame.tables.spelling import MARKERS, Spelled, is_gap, plain_number, spelled_number
+from toro._storage.failures import listing
+
+_NEARLY_ALL = 0.8
+_MANY = 1000
+_CODE = re.compile(r"\+?[0-9]+")
+# Other letters that touch the digits make a code, as in 12A, 2nd or 4G.
+_UNITS = {
+    *(
+        "mm",
+        "cm",
+        "m",
+        "km",
+        "in",
+        "ft",
+        "mi",
+        "mg",
+        "g",
+        "kg",
+        "t",
+        "lb",
+        "lbs",
+        "oz",
+        "ml",
+        "mL",
+        "l",
+        "cc",
+    ),
+    *(
+        "ms",
+        "sec",
+        "min",
+        "h",
+        "hr",
+        "hrs",
+        "yr",
+        "yrs",
+        "k",
+        "kB",
+        "KB",
+        "MB",
+        "GB",
+        "TB",
+        "Hz",
+        "kHz",
+        "MHz",
+    ),
+    *("GHz", "kW", "kWh", "hp", "mph", "kph", "px", "sqft", "kcal", "bpm"),
+}
+
+
+def refuse_numbers_in_text(tallies: Iterable[tuple[str, dict[str, int]]]) -> None:
+    """Raise for the first column whose text is nearly all numbers, and name the others."""
+    faults = {name: fault for name, counts in tallies if (fault := _diagnosis(name, counts))}
+    if faults:
+        name, *others = faults
+        also = f" These columns are numbers in text too: {listing(others)}." if others else ""
+        raise bad_column(name, f"{faults[name]} To keep it as text, pass {entry(name, 'categorical')}.{also}")
+
+
+def numbers_among(counts: dict[str, int]) -> dict[str, Spelled]:
+    """The texts that are numbers, if nearly all are, gaps aside. A few words must not hide many numbers."""
+    texts = [text for text in counts if not is_gap(text)]
+    numbers = {text: spelled for text in texts if (spelled := spelled_number(text))}
+    units = Counter(spelled.unit for spelled in numbers.values() if spelled.unit)
+    usual = units.most_common(1)[0][0] if units else ""
+    numbers = {
+        text: spelled
+        for text, spelled in numbers.items()
+        if not spelled.unit.isalpha()
+        or spelled.unit in _UNITS
+        or (spelled.unit == usual and not spelled.is_attached)
+    }
+    by_row = sum(counts[text] for text in numbers) >= _NEARLY_ALL * sum(counts[text] for text in texts)
+    return numbers if by_row or len(numbers) >= _NEARLY_ALL * len(texts) else {}
+
+
+def _diagnosis(name: str, counts: dict[str, int]) -> str | None:
+    numbers = numbers_among(counts)
+    tokens = [text for text in counts if text.strip() and is_gap(text)]
+    strays = [text for text in counts if text not in numbers and not is_gap(text)]
+    if not numbers or _are_codes(numbers, tokens, strays):
+        return None
+    odd = [text for text in numbers if plain_number(text) is None]
+    seen = f"is text, but nearly all numbers, such as {sample((odd or list(numbers))[0])}."
+    if odd:
+        return f"{seen} {_spelling_cure(name, numbers, odd[0])}"
+    if strays:
+        return (
+            f"{seen} It also holds {sample(strays[0])}. If that is a gap, read the file with"
+            f" {reader_option('gaps', [*tokens, *strays][:5])}. If it is part of a title, skip that with"
+            f" {reader_option('title')}; if of a total or a second header, drop its row."
+        )
+    if tokens:
+        return (
+            f"{seen} The reader did not take {sample(tokens[0])} for a gap. Read the file with"
+            f" {reader_option('gaps', tokens)}, or pass {entry(name, 'numerical')}."
+        )
+    return f"{seen} Convert it, or pass {entry(name, 'numerical')}."
+
+
+def _are_codes(numbers: dict[str, Spelled], tokens: list[str], strays: list[str]) -> bool:
+    """Whether these are plain digits that no reader would have failed to convert, or that are padded with 0."""
+    if not all(_CODE.fullmatch(text.strip()) for text in numbers):
+        return False
+    if any(len(text) > 1 and text[0] == "0" for text in numbers):
+        return True
+    is_padded = sum(text != text.strip() for text in numbers) >= _NEARLY_ALL * len(numbers)
+    return not tokens and not is_padded and all(re.search(r"\d", text) for text in strays)
+
+
+def _spelling_cure(name: str, numbers: dict[str, Spelled], example: str) -> str:
+    units = list(dict.fromkeys(spelled.unit for spelled in numbers.values() if spelled.unit))
+    marks = [mark for mark in ".," if all(mark in spelled.values for spelled in numbers.values())]
+    if len(units) > 1:
+        return f"Its units differ: {listing(units)}. Convert it to one."
+    if not marks:
+        return "Some have a decimal point and some a decimal comma. Convert it to one."
+    point, comma = (entry(name, ("numerical", mark)) for mark in ".,")
+    if len(marks) == 2 and any(spelled.values["."] != spelled.values[","] for spelled in numbers.values()):
+        return (
+            f"If a comma sets off thousands, pass {point}. If it is the decimal mark, pass {comma}, or read the"
+            f" file with {reader_option('decimal')}."
+        )
+    chosen = point if marks[0] == "." else comma
+    if units:
+        return f"To read them without the unit {units[0]!r}, pass {chosen}."
+    if marks[0] == ".":
+        grouping = re.search(r"\d([,'’\s])\d", example)
+        return f"Pass {chosen}" + (
+            f", or read the file with thousands={grouping[1]!r} (pandas)." if grouping else "."
+        )
+    if any(re.search(r"\d[.'’\s]\d", text) for text in numbers):
+        return f"They have decimal commas and thousands separators. Pass {chosen}."
+    return f"They have decimal commas. Read the file with {reader_option('decimal')}, or pass {chosen}."
+
+
+def warn_of_odd_categories(column: Column, is_declared: bool, rows: int, job: Job) -> None:
+    texts = [value for value in column.categories or () if isinstance(value, str)]
+    name = column.name
+    spellings: dict[str, str] = {}
+    for text in texts:
+        if (other := spellings.setdefault(text.strip().casefold(), text)) != text:
+            job.warn(
+                name,
+                f"has categories that differ only by case or outer spaces, such as {sample(other)} and"
+                f" {sample(text)}. They get different codes.",
+            )
+            break
+    if is_declared or column.ordered:
+        return
+    keep = f"If that is meant, pass {entry(name, str(column.stype))}."
+    if markers := [text for text in texts if text.strip() in MARKERS]:
+        job.warn(
+            name,
+            f"has the category {markers[0]!r}. If it is a gap, read the file with"
+            f" {reader_option('gaps', markers)}. {keep}",
+        )
+    if len(texts) >= _MANY and 2 * len(texts) > rows and not all(map(_CODE.fullmatch, texts)):
+        job.warn(
+            name,
+            f"has {len(texts):,} categories in {rows:,} rows, such as {sample(texts[0])}. {keep} Otherwise drop"
+            " it, or declare what it is.",
+        )
