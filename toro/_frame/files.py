@@ -81,11 +81,7 @@ def _rebuilt(description: dict[str, Any], tensors: dict[str, Any], cls: type[Ten
         for kind, names in schema._features.items()
     }
     frame = cls(feats, schema._features, tensors.pop("y", None), description["rows"])
-    if (
-        tensors
-        or not schema._describes(frame.col_names_dict, frame.y)
-        or schema.target not in (None, *schema)
-    ):
+    if tensors or not schema._describes(frame):
         raise ValueError("the tensors and the columns differ")
     frame._schema, frame._backend = schema, description["backend"]
     return frame

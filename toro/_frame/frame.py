@@ -119,9 +119,10 @@ class TensorFrame:
     def schema(self) -> Schema:
         """Each column's type, vocabulary and statistics. Rows taken from this frame keep it."""
         # The dicts and `y` are the user's to change, and may then hold torch's own tensors.
-        if not _WRAPPED.issuperset(map(type, (self.y, *self.feat_dict.values()))):
-            self.validate()
-        if self._schema is None or not self._schema._describes(self.col_names_dict, self.y):
+        for part in (self.y, *self.feat_dict.values()):
+            if type(part) not in _WRAPPED:
+                self.validate()
+        if self._schema is None or not self._schema._describes(self):
             from toro._frame.measuring import schema_of
 
             self.validate()
@@ -220,13 +221,16 @@ class TensorFrame:
         """A frame of parts that are known to fit. It is handed a schema, so that all batches encode alike."""
         frame = object.__new__(type(self))
         frame._schema, frame.feat_dict, frame.y, frame._backend = schema, feats, y, self._backend
-        frame.col_names_dict = {kind: schema._features[kind].copy() for kind in feats}
+        frame.col_names_dict = names = {}
+        for kind in feats:
+            names[kind] = schema._features[kind].copy()
         frame._stated_rows = None if feats or y is not None else rows
         return frame
 
     def __len__(self) -> int:
-        part = next(iter(self.feat_dict.values()), self.y)
-        return (self._stated_rows or 0) if part is None else int(part.shape[0])
+        for feat in self.feat_dict.values():
+            return feat.raw.shape[0] if type(feat) is Tensor else len(feat)
+        return (self._stated_rows or 0) if self.y is None else self.y.shape[0]
 
     def __getitem__(self, index: Any) -> Any:
         """Rows by int, slice, list, mask or index tensor; a column by name; a frame by a list of names."""
@@ -234,13 +238,12 @@ class TensorFrame:
             return self.get_col_feat(index)
         if type(index) is list and index and isinstance(index[0], str):
             return self.select(index)
-        schema = self.schema
+        schema, y = self.schema, self.y
         rows, count = resolve(index, len(self))
-        feats = {
-            kind: ragged.rows_of(feat, rows) if type(feat) is Ragged else wrap_one(take(feat.raw, rows))
-            for kind, feat in self.feat_dict.items()
-        }
-        return self._like(schema, feats, None if self.y is None else wrap_one(take(self.y.raw, rows)), count)
+        feats: dict[stype, Any] = {}
+        for kind, feat in self.feat_dict.items():
+            feats[kind] = take(feat, rows) if type(feat) is Tensor else ragged.rows_of(feat, rows)
+        return self._like(schema, feats, None if y is None else take(y, rows), count)
 
     def __getitems__(self, rows: list[int]) -> TensorFrame:
         """A `DataLoader` takes a whole batch through this."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from toro._frame.frame import TensorFrame
 
 Array: TypeAlias = npt.NDArray[Any]
+
+# So many float64 values stay in the cache.
+_RUN = 1 << 15
 
 
 class Cells(NamedTuple):
@@ -51,7 +55,7 @@ def on_host(raw: torch.Tensor) -> Array:
 
 
 def measured(column: Column, cells: Cells) -> Column:
-    """`column` with the statistics of `cells`."""
+    """`column` with the statistics of `cells`. Counts that it has already are trusted."""
     values = cells.values
     found: dict[str, Any]
     if column.stype in CODED:
@@ -75,13 +79,12 @@ def measured(column: Column, cells: Cells) -> Column:
 def _of_codes(column: Column, codes: Array) -> dict[str, Any]:
     if column.categories is None:
         return {"width": int(codes.max(initial=-1)) + 1, "missing": int((codes < 0).sum())}
-    size = len(column.categories)
-    if column.verbatim:
+    counts = column.counts
+    if counts is None:
         seen = dict(zip(*(part.tolist() for part in np.unique(codes, return_counts=True)), strict=True))
-        counts = [seen.get(label, 0) for label in column.categories]
-    else:
-        counts = np.bincount(codes.clip(-1, size) + 1, minlength=size + 1)[1 : size + 1].tolist()
-    return {"width": size, "counts": tuple(counts), "missing": len(codes) - sum(counts)}
+        stored = column.categories if column.verbatim else range(len(column.categories))
+        counts = tuple(seen.get(code, 0) for code in stored)
+    return {"width": len(counts), "counts": counts, "missing": len(codes) - sum(counts)}
 
 
 def _of_numbers(values: Array) -> dict[str, Any]:
@@ -95,23 +98,35 @@ def _of_numbers(values: Array) -> dict[str, Any]:
     mean, std = low, 0.0
     if low < high:
         # Scaling by a power of two is exact, and keeps the squares of any float64 in range.
-        power = int(np.frexp(max(-low, high))[1])
-        scaled = np.ldexp(values, -power, dtype=np.float64)
-        centre = scaled.mean()
-        scaled -= centre
-        spread = np.sqrt(np.square(scaled, out=scaled).mean())
-        mean, std = float(np.ldexp(centre, power)), float(np.ldexp(spread, power))
+        scale = 2.0 ** -max(math.frexp(max(-low, high))[1], -1000)
+        runs = [values[start : start + _RUN] for start in range(0, len(values), _RUN)]
+        sizes, means, squares = np.array(
+            [_moments(np.multiply(run, scale, dtype=np.float64)) for run in runs]
+        ).T
+        centre = (sizes * means).sum() / len(values)
+        spread = math.sqrt((squares + sizes * (means - centre) ** 2).sum() / len(values))
+        mean, std = float(centre / scale), spread / scale
     return {"missing": missing, "mean": mean, "std": std, "min": low, "max": high}
+
+
+def _moments(values: Array) -> tuple[int, float, float]:
+    """The count, the mean, and the sum of squares about it. `values` is overwritten."""
+    mean = values.sum() / len(values)
+    values -= mean
+    return len(values), mean, np.square(values, out=values).sum()
 
 
 def schema_of(frame: TensorFrame, old: Schema | None = None, *, afresh: bool = False) -> Schema:
     """A schema for `frame`. Columns that `old` has keep their encoding and, unless `afresh`, their statistics."""
     known = dict(old or {})
     target = None if old is None else old.target
+    vectors = frame.feat_dict.get(stype.embedding)
+    if old is not None and vectors is not None and vectors.shape[2] != old._widest:
+        known = {name: c for name, c in known.items() if c.stype is not stype.embedding or name == target}
 
     def start(name: str, kind: stype) -> tuple[Column, bool]:
         if name in known and known[name].stype is kind:
-            return known[name], afresh
+            return (dataclasses.replace(known[name], counts=None), True) if afresh else (known[name], False)
         return Column(name, kind), True
 
     columns = []
@@ -133,7 +148,7 @@ def schema_of(frame: TensorFrame, old: Schema | None = None, *, afresh: bool = F
         target = None
     else:
         columns.append(known[target])
-    order = {name: place for place, name in enumerate(known)}
+    order = {name: place for place, name in enumerate(old or ())}
     if old is not None and old._features == frame.col_names_dict:
         columns.sort(key=lambda column: order.get(column.name, len(order)))
     dtypes = [feat.dtype for kind, feat in frame.feat_dict.items() if kind in FLOATING]

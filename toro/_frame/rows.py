@@ -11,7 +11,9 @@ import torch
 from toro._errors import IndexingError, blend
 from toro._explain import describe
 from toro._frame.failures import bad_value
-from toro._tensor.base import Base, unwrap
+from toro._tensor.base import unwrap
+from toro._tensor.tensor import Tensor
+from toro._torch_private import new
 
 # A run of rows with its bounds spelled out, or their numbers. Either way they exist, and count from 0.
 Rows: TypeAlias = slice | torch.Tensor
@@ -21,12 +23,12 @@ _FORMS = "Give an int, a slice, a mask, or a list or tensor of row numbers."
 
 def resolve(index: Any, count: int) -> tuple[Rows, int]:
     """The rows that `index` takes out of `count`, and how many they are."""
-    if issubclass(type(index), Base):
-        index = index.raw
+    if type(index) is slice:
+        return _from_slice(index, count)
+    if type(index) is Tensor:
+        return _from_tensor(index.raw, count)
     if isinstance(index, torch.Tensor):
         return _from_tensor(index, count)
-    if isinstance(index, slice):
-        return _from_slice(index, count)
     if isinstance(index, (int, np.integer)) and not isinstance(index, bool):
         return _from_int(int(index), count)
     if isinstance(index, (list, range)) or hasattr(index, "__array__"):
@@ -34,9 +36,14 @@ def resolve(index: Any, count: int) -> tuple[Rows, int]:
     raise _malformed(f"a {type(index).__name__}")
 
 
-def take(raw: torch.Tensor, rows: Rows) -> torch.Tensor:
+def take(tensor: Tensor, rows: Rows) -> Tensor:
     """A view of a run of rows, or a copy of numbered ones."""
-    return raw[rows] if isinstance(rows, slice) else raw.index_select(0, rows.to(raw.device))
+    raw, out = tensor.raw, new(Tensor)
+    if type(rows) is slice:
+        out.raw = raw[rows]
+    else:
+        out.raw = torch.index_select(raw, 0, rows if raw.is_cpu and rows.is_cpu else rows.to(raw.device))
+    return out
 
 
 def shuffled(count: int, seed: int | None) -> torch.Tensor:
@@ -55,13 +62,13 @@ def _from_int(row: int, count: int) -> tuple[Rows, int]:
 
 def _from_slice(index: slice, count: int) -> tuple[Rows, int]:
     try:
-        rows = range(count)[index]
+        start, stop, step = index.indices(count)
     except (TypeError, ValueError):
         raise _malformed(repr(index)) from None
-    if rows.step == 1 or not rows:
-        start = max(rows.start, 0)
-        return slice(start, start + len(rows)), len(rows)
-    return torch.arange(rows.start, rows.stop, rows.step, device="cpu"), len(rows)
+    if step == 1 and start <= stop:
+        return slice(start, stop), stop - start
+    size = len(range(start, stop, step))
+    return (torch.arange(start, stop, step, device="cpu"), size) if size else (slice(0, 0), 0)
 
 
 def _as_tensor(index: Any) -> torch.Tensor:
@@ -94,7 +101,8 @@ def _from_tensor(index: torch.Tensor, count: int) -> tuple[Rows, int]:
         return _from_int(operator.index(index), count)
     size = index.shape[0]
     if size:
-        low, high = map(int, torch.aminmax(index))
+        least, most = torch.aminmax(index)
+        low, high = int(least.item()), int(most.item())
         if low < -count or high >= count:
             raise _out_of_range(high if high >= count else low, count)
         if low < 0:

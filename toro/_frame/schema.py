@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from toro._frame.failures import no_such_column
 from toro._frame.stypes import stype, target_stype
+
+if TYPE_CHECKING:
+    from toro._frame.frame import TensorFrame
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,21 @@ class Schema(Mapping[str, Column]):
         self._columns = {column.name: column for column in columns}
         self.target = target
         self.dtype = dtype
+        self._target_stype = None if target is None else self._columns[target].stype
         self._features: dict[stype, list[str]] = {}
         for name, column in self._columns.items():
             if name != target:
                 self._features.setdefault(column.stype, []).append(name)
+        embeddings = self._features.get(stype.embedding, ())
+        self._widest = max((self._columns[name].width or 0 for name in embeddings), default=None)
 
-    def _describes(self, names: dict[stype, list[str]], y: Any) -> bool:
-        """Whether these are the schema's features and, if there is one, a target of its kind."""
-        if self._features != names:
+    def _describes(self, frame: TensorFrame) -> bool:
+        """Whether the frame has these features and, if it has a target, one of this kind."""
+        if self._features != frame.col_names_dict:
             return False
-        return y is None or (self.target is not None and self[self.target].stype is target_stype(y.raw))
+        if self._widest is not None and frame.feat_dict[stype.embedding].shape[2:] != (self._widest,):
+            return False
+        return frame.y is None or self._target_stype is target_stype(frame.y.raw)
 
     def __getitem__(self, name: str) -> Column:
         if name not in self._columns:

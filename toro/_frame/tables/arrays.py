@@ -53,7 +53,7 @@ def distinct(array: Arrow) -> tuple[Arrow, Array]:
 def tally(array: Arrow) -> dict[Any, int]:
     """How often each value occurs, gaps aside."""
     values, places = distinct(array)
-    counts = np.bincount(places.astype(np.intp), minlength=len(values)).tolist()
+    counts = np.bincount(places, minlength=len(values)).tolist()
     return {v: n for v, n in zip(values.to_pylist(), counts, strict=False) if n and v is not None}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,9 @@ def encode_categories(column: Column, array: Arrow, job: Job) -> tuple[Column, C
 
 
 def _looked_up(lookup: list[Any], places: Array) -> Array:
-    return np.array([*(-1 if code is None else code for code in lookup), -1], np.int64).take(places)
+    """Each row's code, in a narrow dtype if it fits, since a block's columns are all held at once."""
+    codes = np.array([*(-1 if code is None else code for code in lookup), -1], np.int64)
+    return (codes.astype(np.int16) if -(2**15) <= codes.min() <= codes.max() < 2**15 else codes).take(places)
 
 
 def _labels(column: Column, array: Arrow) -> tuple[list[Any], Array]:
@@ -79,7 +82,13 @@ def _with_vocabulary(column: Column, array: Arrow, values: list[Any], counts: li
     verbatim = column.name == job.target and not ordered and set(map(type, categories)) == {int}
     if verbatim and not -(2**63) <= categories[0] <= categories[-1] < 2**63:
         raise bad_column(column.name, "has labels too large for int64. Convert them to text.")
-    return dataclasses.replace(column, categories=tuple(categories), ordered=ordered, verbatim=verbatim)
+    found: Counter[Any] = Counter()
+    for value, count in zip(values, counts, strict=False):
+        found[value] += count
+    tallies = tuple(found[category] for category in categories)
+    return dataclasses.replace(
+        column, categories=tuple(categories), counts=tallies, ordered=ordered, verbatim=verbatim
+    )
 
 
 def _as_codes(column: Column, values: list[Any], counts: list[int], places: Array, job: Job) -> Array:

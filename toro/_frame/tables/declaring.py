@@ -97,5 +97,5 @@ def from_schema(names: list[str], given: dict[str, Column], schema: Schema) -> l
             raise bad_value(
                 f"from_table: {name!r} is {column.stype} in stypes, but {schema[name].stype} in schema."
             )
-        columns[name] = dataclasses.replace(schema[name], format=column.format)
+        columns[name] = dataclasses.replace(schema[name], format=column.format or schema[name].format)
     return [column for name, column in columns.items() if name in names]

@@ -16,7 +16,7 @@ from toro._frame.ragged import assemble, side_by_side
 from toro._frame.schema import Column, Schema
 from toro._frame.stypes import CODED, FLOATING, RAGGED, TIME_FIELDS, stype
 from toro._frame.tables import declaring, layout_damage, text_damage
-from toro._frame.tables.arrays import Arrow, is_text, tally, value_type
+from toro._frame.tables.arrays import Arrow
 from toro._frame.tables.categories import encode_categories
 from toro._frame.tables.lists import encode_sequences, encode_tags, encode_vectors
 from toro._frame.tables.notes import Job
@@ -36,6 +36,7 @@ _ENCODERS = {
     stype.embedding: encode_vectors,
 }
 _FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
+_RUN = 4096
 
 
 def encode(
@@ -62,8 +63,11 @@ def encode(
         if group := [column for column in columns if column.stype is kind and column.name != target]:
             names[kind] = [column.name for column in group]
             feats[kind] = _block(kind, encoded(group), (source.rows, len(group)), job)
-    ys = [torch.from_numpy(cells.values.copy()) for cells in encoded(c for c in columns if c.name == target)]
-    frame = cls(feats, names, ys[0] if ys else None, source.rows)
+    y = None
+    for column in columns:
+        if column.name == target:
+            y = torch.from_numpy(next(encoded([column])).values.astype(_dtype(column.stype, job)))
+    frame = cls(feats, names, y, source.rows)
     frame._schema = Schema((done[c.name] for c in columns), target, dtype) if schema is None else schema
     frame._backend = source.backend
     for text in job.warnings:
@@ -111,29 +115,36 @@ def _inspected(
         columns = declaring.from_schema(names, given, schema)
     layout_damage.check_rows(arrays, source.rows, given, job)
     if schema is None:
-        texts = {
-            name: a
-            for name, a in pairs
-            if is_text(value_type(a)) and name not in given and not a.type.ordered
-        }
-        text_damage.refuse_numbers_in_text((name, tally(array)) for name, array in texts.items())
+        layout_damage.warn_of_shifted_columns(arrays, source.index, job)
+        text_damage.refuse_numbers_in_text({name: array for name, array in pairs if name not in given})
     return columns, arrays
 
 
+def _dtype(kind: stype, job: Job) -> Any:
+    return job.floats if kind in FLOATING else np.int64
+
+
 def _block(kind: stype, columns: Iterator[Cells], shape: tuple[int, int], job: Job) -> Any:
-    """The columns side by side, in memory of their own. Plain ones are encoded one at a time, to save memory."""
+    """The columns side by side, in memory of their own."""
+    dtype = _dtype(kind, job)
     if kind in RAGGED:
         return side_by_side(
-            [assemble(torch.from_numpy(c.values), torch.from_numpy(c.offsets), 1) for c in columns]
+            [
+                assemble(torch.from_numpy(c.values.astype(dtype, copy=False)), torch.from_numpy(c.offsets), 1)
+                for c in columns
+            ]
         )
     if kind is stype.embedding:
         vectors = [cells.values for cells in columns]
-        block = np.full((*shape, max(vector.shape[1] for vector in vectors)), np.nan, job.floats)
+        block = np.full((*shape, max(vector.shape[1] for vector in vectors)), np.nan, dtype)
         for place, vector in enumerate(vectors):
             block[:, place, : vector.shape[1]] = vector
     else:
         fields = (TIME_FIELDS,) if kind is stype.timestamp else ()
-        block = np.empty((*shape, *fields), job.floats if kind in FLOATING else np.int64)
-        for place, cells in enumerate(columns):
-            block[:, place] = cells.values
+        block = np.empty((*shape, *fields), dtype)
+        values = [cells.values for cells in columns]
+        # Whole columns would each drag all of the block through the cache.
+        for start in range(0, shape[0], _RUN):
+            for place, column in enumerate(values):
+                block[start : start + _RUN, place] = column[start : start + _RUN]
     return torch.from_numpy(block)

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from toro._frame.failures import bad_column, bad_value, sample
-from toro._frame.tables.arrays import Arrow, gaps, is_blank, is_number, is_text, tally, value_type
+from toro._frame.measuring import Array
+from toro._frame.tables.arrays import Arrow, distinct, gaps, is_blank, is_number, is_text, tally, value_type
 from toro._frame.tables.notes import Job, entry, reader_option
 from toro._frame.tables.spelling import spelled_number
 from toro._frame.tables.text_damage import numbers_among
@@ -30,6 +31,12 @@ def refuse_bad_header(columns: list[tuple[str, Arrow]], index: Any, declared: Co
     """Raise if the delimiter was wrong or a title was taken for the header. Declared columns are trusted."""
     for name, array in columns:
         if name not in declared:
+            if "\r" in name and not len(array):
+                raise bad_column(
+                    name,
+                    "has a line end in its name, and there are no rows: the whole file was taken for the header."
+                    f" Read it with {reader_option('lines')}.",
+                )
             _refuse_unsplit(name, array, len(columns) == 1)
     if not columns or columns[0][0] in declared:
         return
@@ -38,7 +45,7 @@ def refuse_bad_header(columns: list[tuple[str, Arrow]], index: Any, declared: Co
     nameless = [array for name, array in filled if name not in declared and _lost_its_name(name, array)]
     if nameless and 2 * len(nameless) >= len(filled):
         heading = nameless[0].drop_null()[0].as_py()
-    elif (heading := _heading_in_index(index)) is None:
+    elif (heading := _heading_in_index(index, [array for _, array in columns])) is None:
         return
     raise bad_column(
         title,
@@ -72,8 +79,8 @@ def _refuse_unsplit(name: str, array: Arrow, is_lone: bool) -> None:
             raise bad_column(
                 name,
                 f"seems to be whole lines that were not split at {mark!r}: it holds {sample(example)}. Read the file"
-                f" with {reader_option('separator', mark)}.{title} If the table is right, declare the column, as in"
-                f" {entry(name, ('multicategorical', mark))}.",
+                f" with {reader_option('separator', mark)}.{title} If the table is right, declare the column"
+                " in stypes=, as categorical or multicategorical.",
             )
 
 
@@ -83,16 +90,37 @@ def _lost_its_name(name: str, array: Arrow) -> bool:
     return bool(_NUMBERED.fullmatch(name)) and _heading_over_numbers(_head(array)) is not None
 
 
-def _heading_in_index(index: Any) -> str | None:
-    """Under a title with fewer fields than the rows, pandas makes the first columns an index with no name."""
+def _index_texts(index: Any) -> list[list[str]]:
+    """The head of each level of a pandas index that is text and has no name.
+
+    pandas makes such an index of the first columns when the header has fewer fields than the rows.
+    """
     if index is None or any(name is not None for name in index.names):
+        return []
+    levels = [index[:_HEAD].get_level_values(level) for level in range(index.nlevels)]
+    return [texts for level in levels if (texts := [value for value in level if isinstance(value, str)])]
+
+
+def _heading_in_index(index: Any, arrays: list[Arrow]) -> str | None:
+    levels = _index_texts(index)
+    if not levels:
         return None
-    head = index[:_HEAD]
-    for level in range(head.nlevels):
-        values = [value for value in head.get_level_values(level) if isinstance(value, str)]
-        if heading := _heading_over_numbers(values):
-            return heading
-    return None
+    columns = [*levels, *filter(None, map(_head, arrays))]
+    # With no numbers to go by, a header is a first row whose every value is unique, where others repeat.
+    has_repeats = any(2 * len(set(texts)) <= len(texts) for texts in levels)
+    if len(levels) > 1 and has_repeats and all(texts.count(texts[0]) == 1 for texts in columns):
+        return levels[0][0]
+    return next(filter(None, map(_heading_over_numbers, columns)), None)
+
+
+def warn_of_shifted_columns(arrays: dict[str, Arrow], index: Any, job: Job) -> None:
+    *others, last = arrays or [""]
+    if len(others) > 1 and is_blank(arrays[last]) and (levels := _index_texts(index)):
+        job.warn(
+            last,
+            f"is empty, and the index holds text such as {sample(levels[0][0])}. If the file's rows end in a"
+            " delimiter, every column is under the wrong name: read it with index_col=False.",
+        )
 
 
 def _heading_over_numbers(texts: list[str]) -> str | None:
@@ -111,10 +139,11 @@ def check_rows(arrays: dict[str, Arrow], rows: int, declared: Collection[str], j
     first, last = next(iter(arrays)), rows - 1
     if job.is_fitting and _NAMELESS.fullmatch(first) and first not in declared:
         job.warn(first, "has no heading, so it may be the row labels. Drop it, or declare it in stypes=.")
-    if all(array.null_count for array in arrays.values()):
+    if all(array.null_count or is_text(value_type(array)) for array in arrays.values()):
         empty = np.ones(rows, bool)
         for array in arrays.values():
-            empty &= gaps(array)
+            if empty.any():
+                empty &= _empty_cells(array)
         # In a narrow table, a row can be all gaps by chance.
         if empty.any() and len(arrays) > 2:
             job.warnings.append(
@@ -124,6 +153,14 @@ def check_rows(arrays: dict[str, Arrow], rows: int, declared: Collection[str], j
             )
         last -= int(empty[::-1].argmin())
     _check_last_row(arrays, last, rows, declared, job)
+
+
+def _empty_cells(array: Arrow) -> Array:
+    if not is_text(value_type(array)):
+        return gaps(array)
+    texts, places = distinct(array)
+    is_empty = pc.equal(pc.utf8_trim_whitespace(texts), "").to_numpy(zero_copy_only=False)
+    return np.append(is_empty, True).take(places)
 
 
 def _check_last_row(

@@ -97,7 +97,12 @@ def _converted(name: str, values: Any) -> Arrow:
         if values.ndim == 2:
             flat = _converted(name, values.reshape(-1))
             return pa.LargeListArray.from_arrays(np.arange(len(values) + 1) * values.shape[1], flat)
-        return pa.array(values.tolist() if values.dtype.kind in "UT" else values, from_pandas=True)
+        if values.dtype.kind in "UT":
+            return pa.array(values.tolist(), from_pandas=True)
+        return pa.array(values.astype(values.dtype.newbyteorder("="), copy=False), from_pandas=True)
+    pandas = nw.dependencies.get_pandas()
+    if pandas and isinstance(values, (pandas.Index, pandas.api.extensions.ExtensionArray)):
+        values = pandas.Series(values)
     series = nw.from_native(values, series_only=True, pass_through=True)
     if not isinstance(series, nw.Series):
         return _from_objects(name, values if isinstance(values, (list, np.ndarray)) else list(values))
@@ -198,4 +203,6 @@ def _compact(array: Arrow) -> Arrow:
     array = pa.DictionaryArray.from_arrays(codes, values, ordered=array.type.ordered, safe=False)
     if array.type.ordered or (is_text(values.type) and not values.null_count):
         return array
-    return normalised(array.dictionary_decode())
+    # Encoding anew drops the values that are unused or missing.
+    values = normalised(array.dictionary_decode())
+    return values if pa.types.is_dictionary(values.type) else pc.dictionary_encode(values)

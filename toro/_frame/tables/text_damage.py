@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
 from toro._frame.failures import bad_column, sample
 from toro._frame.schema import Column
+from toro._frame.tables.arrays import Arrow, is_text, tally, value_type
 from toro._frame.tables.notes import Job, entry, reader_option
 from toro._frame.tables.spelling import MARKERS, Spelled, is_gap, plain_number, spelled_number
 from toro._storage.failures import listing
@@ -60,13 +62,20 @@ _UNITS = {
 }
 
 
-def refuse_numbers_in_text(tallies: Iterable[tuple[str, dict[str, int]]]) -> None:
+def refuse_numbers_in_text(arrays: dict[str, Arrow]) -> None:
     """Raise for the first column whose text is nearly all numbers, and name the others."""
-    faults = {name: fault for name, counts in tallies if (fault := _diagnosis(name, counts))}
+    suspects = [name for name, array in arrays.items() if _has_a_number(array)]
+    faults = {name: fault for name in suspects if (fault := _diagnosis(name, tally(arrays[name])))}
     if faults:
         name, *others = faults
         also = f" These columns are numbers in text too: {listing(others)}." if others else ""
         raise bad_column(name, f"{faults[name]} To keep it as text, pass {entry(name, 'categorical')}.{also}")
+
+
+def _has_a_number(array: Arrow) -> bool:
+    if not is_text(value_type(array)) or array.type.ordered:
+        return False
+    return any(map(spelled_number, array.dictionary.to_pylist()))
 
 
 def numbers_among(counts: dict[str, int]) -> dict[str, Spelled]:
@@ -88,7 +97,7 @@ def numbers_among(counts: dict[str, int]) -> dict[str, Spelled]:
 
 def _diagnosis(name: str, counts: dict[str, int]) -> str | None:
     numbers = numbers_among(counts)
-    tokens = [text for text in counts if text.strip() and is_gap(text)]
+    tokens = [text for text in counts if is_gap(text)]
     strays = [text for text in counts if text not in numbers and not is_gap(text)]
     if not numbers or _are_codes(numbers, tokens, strays):
         return None
@@ -107,7 +116,9 @@ def _diagnosis(name: str, counts: dict[str, int]) -> str | None:
             f"{seen} The reader did not take {sample(tokens[0])} for a gap. Read the file with"
             f" {reader_option('gaps', tokens)}, or pass {entry(name, 'numerical')}."
         )
-    return f"{seen} Convert it, or pass {entry(name, 'numerical')}."
+    is_spaced = any(text.startswith(" ") for text in numbers)
+    cure = "Read the file with skipinitialspace=True (pandas)" if is_spaced else "Convert it"
+    return f"{seen} {cure}, or pass {entry(name, 'numerical')}."
 
 
 def _are_codes(numbers: dict[str, Spelled], tokens: list[str], strays: list[str]) -> bool:
@@ -117,7 +128,13 @@ def _are_codes(numbers: dict[str, Spelled], tokens: list[str], strays: list[str]
     if any(len(text) > 1 and text[0] == "0" for text in numbers):
         return True
     is_padded = sum(text != text.strip() for text in numbers) >= _NEARLY_ALL * len(numbers)
-    return not tokens and not is_padded and all(re.search(r"\d", text) for text in strays)
+    # polars keeps a quoted empty cell as text, and its whole column too. Codes are told by their one length.
+    has_gaps = any(map(str.strip, tokens)) or (bool(tokens) and not _are_even(numbers))
+    return not has_gaps and not is_padded and all(re.search(r"\d", text) for text in strays)
+
+
+def _are_even(texts: Iterable[str]) -> bool:
+    return len(set(map(len, texts))) == 1
 
 
 def _spelling_cure(name: str, numbers: dict[str, Spelled], example: str) -> str:
@@ -151,10 +168,12 @@ def warn_of_odd_categories(column: Column, is_declared: bool, rows: int, job: Jo
     name = column.name
     spellings: dict[str, str] = {}
     for text in texts:
-        if (other := spellings.setdefault(text.strip().casefold(), text)) != text:
+        if (
+            other := spellings.setdefault(unicodedata.normalize("NFKC", text).strip().casefold(), text)
+        ) != text:
             job.warn(
                 name,
-                f"has categories that differ only by case or outer spaces, such as {sample(other)} and"
+                f"has categories that differ only by case, outer spaces or Unicode form, such as {sample(other)} and"
                 f" {sample(text)}. They get different codes.",
             )
             break
@@ -167,7 +186,11 @@ def warn_of_odd_categories(column: Column, is_declared: bool, rows: int, job: Jo
             f"has the category {markers[0]!r}. If it is a gap, read the file with"
             f" {reader_option('gaps', markers)}. {keep}",
         )
-    if len(texts) >= _MANY and 2 * len(texts) > rows and not all(map(_CODE.fullmatch, texts)):
+    if (
+        len(texts) >= _MANY
+        and 2 * len(texts) > rows
+        and not (_are_even(texts) and all(map(_CODE.fullmatch, texts)))
+    ):
         job.warn(
             name,
             f"has {len(texts):,} categories in {rows:,} rows, such as {sample(texts[0])}. {keep} Otherwise drop"

@@ -69,4 +69,4 @@ def _array(column: Column, cells: Cells) -> Arrow:
     if column.ordered:
         codes = pa.array(cells.values.astype(np.int32), mask=values.mask)
         return pa.DictionaryArray.from_arrays(codes, pa.array(column.categories, item), ordered=True)
-    return pa.array(np.ascontiguousarray(values.data), item, mask=values.mask)
+    return pa.array(values.data.copy(), item, mask=values.mask)
