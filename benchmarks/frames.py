@@ -1,6 +1,7 @@
 """Tables: `from_table` beside encodings written by hand, and row selection beside pytorch-frame.
 
-The table has 10 float64 columns with gaps, and 10 text columns of 5 to 1,000 categories.
+The table has 10 float64 columns with gaps, and 10 text columns of 5 to 1,000 categories. A polars table
+is encoded by hand in polars, and the others in pyarrow.
 """
 
 import multiprocessing
@@ -43,6 +44,10 @@ def with_pyarrow(table):
     return torch.from_numpy(numbers), torch.from_numpy(codes)
 
 
+def from_pandas(table):
+    return with_pyarrow(pa.Table.from_pandas(table, nthreads=1))
+
+
 def with_polars(table):
     """As `with_pyarrow`."""
     numbers = table.select(pl.col(pl.Float64).cast(pl.Float32)).to_numpy(order="c")
@@ -66,18 +71,16 @@ def peak_memory(library):
 
 def conversion_row(library, large, small):
     table, tenth = LIBRARIES[library](large), LIBRARIES[library](small)
-    hand = with_polars if library == "polars" else with_pyarrow
-    given = table if library == "polars" else large
-    frame = TensorFrame.from_table(tenth)
-    expected = hand(tenth if library == "polars" else small)
+    hand = {"pyarrow": with_pyarrow, "polars": with_polars, "pandas": from_pandas}[library]
+    frame, expected = TensorFrame.from_table(tenth), hand(tenth)
     torch.testing.assert_close([feat.raw for feat in frame.feat_dict.values()], expected, equal_nan=True)
     seconds = interleaved(
         {
-            "hand": lambda: hand(given),
+            "hand": lambda: hand(table),
             "toro": lambda: TensorFrame.from_table(table),
             "tenth": lambda: TensorFrame.from_table(tenth),
         },
-        rounds=6,
+        rounds=12,
     )
     memory = "not measured"
     if sys.platform == "linux":

@@ -48,7 +48,7 @@ def test_a_frame_without_features_keeps_its_number_of_rows():
         ({N: FLOATS}, {N: ["a"]}, {"num_rows": 4}, ShapeError, "4 in num_rows"),
         ({}, {}, {"num_rows": -1}, ValueError, "num_rows is a count"),
         ({N: FLOATS}, {N: ["a"]}, {"y": torch.tensor(1)}, ShapeError, "has no rows"),
-        ({N: FLOATS}, {N: ["a"]}, {"y": [1, 2, 3]}, TypeError, "y is a Tensor, not a list"),
+        ({N: FLOATS}, {N: ["a"]}, {"y": [1, 2, 3]}, TypeError, "y is a Tensor, not list"),
         ({N: FLOATS[:, 0]}, {N: ["a"]}, {}, ShapeError, r"must be \[rows, columns\]"),
         ({N: FLOATS[:, None]}, {N: ["a"]}, {}, ShapeError, r"must be \[rows, columns\]"),
         ({"timestamp": CODES[:, None]}, {"timestamp": ["a"]}, {}, ShapeError, "columns, 7"),
@@ -141,7 +141,7 @@ def test_select_takes_columns_in_the_given_order_with_the_target():
     assert chosen.y is tf.y and chosen.equal(tf[["c3", "m2", "c1", "m1"]])
     assert list(full().select(["label", "colour"]).to_table()) == ["label", "colour"]
     assert (tf.select("n1").num_cols, len(tf.select([]))) == (1, 10)
-    with pytest.raises(ValueError, match="'n1' is named twice"):
+    with pytest.raises(ValueError, match="'n1' is named 2 times"):
         tf.select(["n1", "n1"])
 
 

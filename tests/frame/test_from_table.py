@@ -193,6 +193,12 @@ def test_a_column_of_nulls_does_not_vanish(make, declaration, gap):
 
 
 @every_library
+def test_a_table_without_rows_keeps_its_columns(make):
+    tf = from_table(make({"a": [], "b": []}), stypes={"b": "categorical"})
+    assert (len(tf), tf.col_names_dict) == (0, {"numerical": ["a"], "categorical": ["b"]})
+
+
+@every_library
 def test_large_integers_warn_and_fit_in_float64(make):
     values = [2**24 + 1, None, 3]
     with pytest.warns(
@@ -218,10 +224,10 @@ def test_strings_are_categories_whatever_they_look_like(make):
 @pytest.mark.parametrize(
     ("table", "options", "message"),
     [
-        ("data.csv", {}, "not a str. Read the file first"),
-        ([[1, 2]], {}, "not a list"),
-        ({"x": 1}, {}, "'x' is a int, not a list"),
-        ({"x": "abc"}, {}, "'x' is a str"),
+        ("data.csv", {}, "not str. Read the file first"),
+        ([[1, 2]], {}, "not list"),
+        ({"x": 1}, {}, "'x' is of type int, not a list"),
+        ({"x": "abc"}, {}, "'x' is of type str"),
         ({"x": [1], "z": [1, 2]}, {}, "'z' has 2 rows, and 'x' has 1"),
         ({1: [1], "1": [2]}, {}, "2 columns are called '1'"),
         (pd.DataFrame([[1, 2]], columns=["x", "x"]), {}, "2 columns are called 'x'"),

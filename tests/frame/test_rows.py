@@ -199,7 +199,7 @@ def ordered(*categories):
             lambda: [TensorFrame({}, {}, torch.zeros(1, *shape)) for shape in ((2, 3), (3, 2))],
             "the targets are",
         ),
-        (lambda: [table(a=[1]), None], "item 1 is a NoneType"),
+        (lambda: [table(a=[1]), None], "item 1 is of type NoneType"),
         (lambda: table(a=[1]), "not one TensorFrame"),
         (list, "no frames"),
     ],

@@ -39,6 +39,10 @@ def test_a_fraction_of_a_second_is_cut_off_before_1970_too(unit):
     ]
 
 
+def test_numpy_times_in_coarse_units():
+    assert encoded(np.array(["2020-03-01T10:05"], "M8[m]")) == [fields(2020, 3, 1, 10, 5)]
+
+
 @every_library
 @pytest.mark.parametrize(
     ("values", "declaration"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from toro._frame.failures import bad_value, no_such_column
 from toro._frame.ragged import Ragged, columns_of
 from toro._frame.schema import Schema
 from toro._frame.stypes import stype
-from toro._tensor.base import unwrap, wrap_one
+from toro._tensor.base import wrap_one
 
 if TYPE_CHECKING:
     from toro._frame.frame import TensorFrame
@@ -22,16 +23,15 @@ def names_of(frame: TensorFrame) -> list[str]:
     return [name for name in schema if name != schema.target or frame.y is not None]
 
 
-def locate(frame: TensorFrame, name: str) -> tuple[stype, int]:
+def locate(schema: Schema, name: str) -> tuple[stype, int]:
     """The block that has the column, and its place there."""
-    for kind, names in frame.col_names_dict.items():
-        if name in names:
-            return kind, names.index(name)
-    if frame._schema is not None and frame._schema.target == name:
+    if schema.target is not None and name == schema.target:
         raise blend(IndexingError, KeyError, ValueError)(
             f"{name!r} is the target, not a feature. It is in .y."
         )
-    raise no_such_column("TensorFrame", name, [n for names in frame.col_names_dict.values() for n in names])
+    if not isinstance(name, str) or name not in schema._places:
+        raise no_such_column("TensorFrame", name, schema._places)
+    return schema._places[name]
 
 
 def block_of(frame: TensorFrame, kind: stype, places: list[int]) -> Any:
@@ -39,7 +39,7 @@ def block_of(frame: TensorFrame, kind: stype, places: list[int]) -> Any:
     feat = frame.feat_dict[kind]
     if isinstance(feat, Ragged):
         return columns_of(feat, places)
-    raw = unwrap(feat)
+    raw = feat.raw
     if kind is stype.embedding:
         schema, names = frame.schema, frame.col_names_dict[kind]
         raw = raw[:, :, : max(schema[names[place]].width or 0 for place in places)]
@@ -51,12 +51,12 @@ def select(frame: TensorFrame, names: str | Iterable[str]) -> TensorFrame:
     schema = frame.schema
     places: dict[stype, list[int]] = {kind: [] for kind in frame.stypes}
     for name in wanted:
-        if name == schema.target:
-            continue
-        kind, place = locate(frame, name)
-        if place in places[kind]:
-            raise bad_value(f"select: {name!r} is named twice.")
-        places[kind].append(place)
+        if schema.target is None or name != schema.target:
+            kind, place = locate(schema, name)
+            places[kind].append(place)
+    for name, count in Counter(wanted).items():
+        if count > 1:
+            raise bad_value(f"select: {name!r} is named {count} times.")
     if schema.target is not None and schema.target not in wanted:
         wanted.append(schema.target)
     narrow = Schema((schema[name] for name in wanted), schema.target, schema.dtype)

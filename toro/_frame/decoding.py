@@ -26,7 +26,7 @@ def stored(frame: TensorFrame, names: Iterable[str]) -> Iterator[tuple[Column, C
         if name == schema.target and frame.y is not None:
             yield column, target_cells(frame.y.raw)
         else:
-            kind, place = locate(frame, name)
+            kind, place = locate(schema, name)
             yield (
                 column,
                 cells_of(frame.feat_dict[kind], place, column.width if kind is stype.embedding else None),

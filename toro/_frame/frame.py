@@ -159,7 +159,7 @@ class TensorFrame:
         """One column as `[rows, 1, *]`, or with `return_stype` the pair of that and its semantic type."""
         from toro._frame.columns import block_of, locate
 
-        kind, place = locate(self, name)
+        kind, place = locate(self.schema, name)
         feat = block_of(self, kind, [place])
         return (feat, kind) if return_stype else feat
 

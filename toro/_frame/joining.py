@@ -31,7 +31,7 @@ def cat(frames: Iterable[TensorFrame], cls: type[TensorFrame]) -> TensorFrame:
         raise bad_value("cat: there are no frames, so the columns are unknown.")
     for i, frame in enumerate(frames):
         if not isinstance(frame, cls):
-            raise bad_type(f"cat: item {i} is a {type(frame).__name__}, not a TensorFrame.")
+            raise bad_type(f"cat: item {i} is of type {type(frame).__name__}, not a TensorFrame.")
     first = frames[0]
     frames = [_aligned(frame, first, i) for i, frame in enumerate(frames)]
     feats = {

@@ -33,7 +33,7 @@ def resolve(index: Any, count: int) -> tuple[Rows, int]:
         return _from_int(int(index), count)
     if isinstance(index, (list, range)) or hasattr(index, "__array__"):
         return _from_tensor(_as_tensor(index), count)
-    raise _malformed(f"a {type(index).__name__}")
+    raise _malformed(f"an index of type {type(index).__name__}")
 
 
 def take(tensor: Tensor, rows: Rows) -> Tensor:
@@ -81,7 +81,7 @@ def _as_tensor(index: Any) -> torch.Tensor:
     if array.dtype.kind == "b":
         return torch.from_numpy(array.copy())
     if array.size and array.dtype.kind not in "iu":
-        raise _malformed(f"a {type(index).__name__} of {array.dtype} values")
+        raise _malformed(f"an index of {array.dtype} values")
     if array.dtype == np.uint64:  # the largest would wrap around, and count from the end
         array = array.clip(max=np.iinfo(np.int64).max)
     return torch.from_numpy(array.astype(np.int64))

@@ -51,9 +51,12 @@ class Schema(Mapping[str, Column]):
         self.dtype = dtype
         self._target_stype = None if target is None else self._columns[target].stype
         self._features: dict[stype, list[str]] = {}
+        self._places: dict[str, tuple[stype, int]] = {}
         for name, column in self._columns.items():
             if name != target:
-                self._features.setdefault(column.stype, []).append(name)
+                block = self._features.setdefault(column.stype, [])
+                self._places[name] = column.stype, len(block)
+                block.append(name)
         embeddings = self._features.get(stype.embedding, ())
         self._widest = max((self._columns[name].width or 0 for name in embeddings), default=None)
 

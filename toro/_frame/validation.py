@@ -56,7 +56,7 @@ def validate(frame: TensorFrame) -> None:
 def _by_stype(given: Any, label: str) -> dict[stype, Any]:
     if not isinstance(given, Mapping):
         hint = " For a data frame, use TensorFrame.from_table." if hasattr(given, "columns") else ""
-        raise bad_type(f"TensorFrame: {label} is a dict by stype, not a {type(given).__name__}.{hint}")
+        raise bad_type(f"TensorFrame: {label} is a dict by stype, not {type(given).__name__}.{hint}")
     items = {as_stype(key): value for key, value in given.items()}
     return {kind: items[kind] for kind in stype if kind in items}
 
@@ -71,7 +71,7 @@ def _names(given: Any, kind: stype) -> list[str]:
 
 def _tensor(given: Any, label: str) -> Tensor:
     if not issubclass(type(given), (Base, torch.Tensor)):
-        raise bad_type(f"TensorFrame: {label} is a Tensor, not a {type(given).__name__}.")
+        raise bad_type(f"TensorFrame: {label} is a Tensor, not {type(given).__name__}.")
     tensor: Tensor = given if issubclass(type(given), Base) else wrap_one(given)
     if tensor.raw.layout is not torch.strided or tensor.raw.is_nested or tensor.raw.is_complex():
         raise bad_dtype(f"TensorFrame: {label} must be a dense tensor of real numbers.")
@@ -83,7 +83,7 @@ def _block(given: Any, kind: stype, columns: int) -> Tensor | Ragged:
     feat: Tensor | Ragged
     if kind in RAGGED:
         if not isinstance(given, Ragged):
-            raise bad_type(f"TensorFrame: {label} is a toro.Ragged, not a {type(given).__name__}.")
+            raise bad_type(f"TensorFrame: {label} is a toro.Ragged, not {type(given).__name__}.")
         ragged.check(feat := given)
     else:
         feat = _tensor(given, label)

@@ -46,8 +46,6 @@ def _looked_up(lookup: list[Any], places: Array) -> Array:
 
 def _labels(column: Column, array: Arrow) -> tuple[list[Any], Array]:
     """`distinct`, with values that JSON can hold."""
-    if is_blank(array) and not pa.types.is_dictionary(array.type):
-        return [], np.zeros(len(array), np.int8)
     kind = value_type(array)
     if not (is_text(kind) or is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_temporal(kind)):
         if not is_blank(array):

@@ -28,7 +28,7 @@ _DETAILS = {
 def declared(stypes: Any) -> dict[str, Column]:
     """`stypes=` as columns that have no vocabulary and no statistics yet."""
     if not isinstance(stypes, Mapping):
-        raise bad_type(f"from_table: stypes is a dict by column name, not a {type(stypes).__name__}.")
+        raise bad_type(f"from_table: stypes is a dict by column name, not {type(stypes).__name__}.")
     return {str(name): _declaration(str(name), given) for name, given in stypes.items()}
 
 

@@ -82,12 +82,12 @@ def _settled(target: Any, schema: Any, unseen: Any, dtype: Any) -> tuple[str | N
     if dtype not in (None, *_FLOATS):
         raise bad_dtype(f"from_table: dtype is toro.F32 or toro.F64, not {dtype!r}.")
     if isinstance(target, (list, dict, set)) or getattr(target, "shape", ()) != ():
-        raise bad_type(f"from_table: target is the name of one column, not a {type(target).__name__}.")
+        raise bad_type(f"from_table: target is the name of one column, not {type(target).__name__}.")
     target = None if target is None else str(target)
     if schema is None:
         return target, dtype or torch.float32
     if not isinstance(schema, Schema):
-        raise bad_type(f"from_table: schema is another frame's .schema, not a {type(schema).__name__}.")
+        raise bad_type(f"from_table: schema is another frame's .schema, not {type(schema).__name__}.")
     for argument, ours, theirs in (("target", target, schema.target), ("dtype", dtype, schema.dtype)):
         if ours not in (None, theirs):
             raise bad_value(f"from_table: {argument} is {ours!r}, but the schema's is {theirs!r}.")

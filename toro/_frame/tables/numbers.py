@@ -45,7 +45,7 @@ def _narrowed(name: str, values: Array, job: Job) -> Array:
     is_single = narrow.dtype == np.float32
     # An integer just above 2**53 has been rounded down to it already.
     limit = 2**24 if is_single else 2**53 - 1
-    if values.dtype == np.float32 or not _passes(values, limit):
+    if values.dtype == np.float32 or not _reaches(narrow, limit):
         return narrow
     finite = values[np.isfinite(values)]
     largest = finite[np.abs(finite).argmax()] if len(finite) else 0
@@ -62,8 +62,8 @@ def _narrowed(name: str, values: Array, job: Job) -> Array:
     return narrow
 
 
-def _passes(values: Array, limit: int) -> bool:
-    return bool(np.fmax.reduce(values, initial=0) > limit or np.fmin.reduce(values, initial=0) < -limit)
+def _reaches(values: Array, limit: int) -> bool:
+    return bool(np.fmax.reduce(values, initial=0) >= limit or np.fmin.reduce(values, initial=0) <= -limit)
 
 
 def _parsed(column: Column, array: Arrow, job: Job) -> tuple[Column, Array]:

@@ -54,7 +54,7 @@ def open_table(table: Any) -> Source:
         hint = " Read the file first." if isinstance(table, str) or hasattr(table, "__fspath__") else ""
         raise bad_type(
             "from_table takes a pandas, polars or pyarrow table, or a dict of columns,"
-            f" not a {type(table).__name__}.{hint}"
+            f" not {type(table).__name__}.{hint}"
         )
     backend = "polars" if frame.implementation.is_polars() else "pyarrow"
     return Source([(str(name), frame.get_column(name)) for name in frame.columns], backend, len(frame))
@@ -65,7 +65,7 @@ def _from_mapping(table: Mapping[Any, Any]) -> Source:
     for name, values in columns:
         is_sized = hasattr(values, "__len__") and getattr(values, "ndim", None) != 0
         if not is_sized or isinstance(values, (str, bytes, Mapping, set, frozenset)):
-            raise bad_column(name, f"is a {type(values).__name__}, not a list or an array of values.")
+            raise bad_column(name, f"is of type {type(values).__name__}, not a list or an array of values.")
         if len(values) != len(columns[0][1]):
             first, rows = columns[0][0], len(columns[0][1])
             raise bad_shape(
@@ -99,6 +99,8 @@ def _converted(name: str, values: Any) -> Arrow:
             return pa.LargeListArray.from_arrays(np.arange(len(values) + 1) * values.shape[1], flat)
         if values.dtype.kind in "UT":
             return pa.array(values.tolist(), from_pandas=True)
+        if values.dtype in ("M8[Y]", "M8[M]", "M8[W]", "M8[h]", "M8[m]"):  # units that Arrow lacks
+            values = values.astype("M8[s]")
         return pa.array(values.astype(values.dtype.newbyteorder("="), copy=False), from_pandas=True)
     pandas = nw.dependencies.get_pandas()
     if pandas and isinstance(values, (pandas.Index, pandas.api.extensions.ExtensionArray)):
@@ -199,7 +201,8 @@ def _compact(array: Arrow) -> Arrow:
     if str(values.type) == "string_view":
         values = values.cast(pa.large_string())
     size = len(values)
-    codes = array.indices.cast(pa.int8() if size < 2**7 else pa.int16() if size < 2**15 else pa.int32())
+    narrow = pa.int8() if size < 2**7 else pa.int16() if size < 2**15 else pa.int32()
+    codes = array.indices.cast(narrow, safe=False)
     array = pa.DictionaryArray.from_arrays(codes, values, ordered=array.type.ordered, safe=False)
     if array.type.ordered or (is_text(values.type) and not values.null_count):
         return array
