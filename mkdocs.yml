@@ -41,6 +41,7 @@ nav:
   - persistence.md
   - contracts.md
   - layout.md
+  - frames.md
   - performance.md
   - architecture.md
   - reference.md

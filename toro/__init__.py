@@ -22,6 +22,9 @@ from toro._errors import (
     ShapeError,
     ToroError,
 )
+from toro._frame.frame import TensorFrame
+from toro._frame.ragged import Ragged
+from toro._frame.stypes import stype
 from toro._index import A, E, I, N, S, Sf, St, T
 from toro._random import seed
 from toro._tensor.base import unwrap, wrap
@@ -57,6 +60,7 @@ __all__ = [
     "IndexingError",
     "LoadReport",
     "N",
+    "Ragged",
     "S",
     "Sf",
     "Shape",
@@ -64,6 +68,7 @@ __all__ = [
     "St",
     "T",
     "Tensor",
+    "TensorFrame",
     "ToroError",
     "best_device",
     "checked",
@@ -88,6 +93,7 @@ __all__ = [
     "save",
     "save_checkpoint",
     "seed",
+    "stype",
     "tree_map",
     "unwrap",
     "value_and_grad",

@@ -61,4 +61,4 @@ def test_importing_toro_loads_no_extra_and_no_compiler():
     code = "import sys, torch; before = set(sys.modules); import toro; print(*set(sys.modules) - before)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert "toro" in loaded
-    assert {"huggingface_hub", "matplotlib", "IPython", "torch._dynamo"} & set(loaded) == set()
+    assert {"huggingface_hub", "matplotlib", "IPython", "narwhals", "torch._dynamo"} & set(loaded) == set()
