@@ -24,6 +24,9 @@ from toro._errors import (
     ShapeError,
     ToroError,
 )
+from toro._frame.frame import TensorFrame
+from toro._frame.ragged import Ragged
+from toro._frame.stypes import stype
 from toro._index import A, E, I, N, S, Sf, St, T
 from toro._random import seed
 from toro._tensor.base import unwrap, wrap
@@ -59,6 +62,7 @@ __all__ = [
     "IndexingError",
     "LoadReport",
     "N",
+    "Ragged",
     "S",
     "Sf",
     "Shape",
@@ -66,6 +70,7 @@ __all__ = [
     "St",
     "T",
     "Tensor",
+    "TensorFrame",
     "ToroError",
     "best_device",
     "checked",
@@ -90,6 +95,7 @@ __all__ = [
     "save",
     "save_checkpoint",
     "seed",
+    "stype",
     "tree_map",
     "unwrap",
     "value_and_grad",
