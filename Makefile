@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench docs
+.PHONY: demo test bench gpu docs
 
 demo: .venv/demo.installed
 	@$(BIN)/python notebooks/run.py notebooks/digits.ipynb
@@ -14,6 +14,11 @@ test: .venv/dev.installed
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# It installs nothing, since a machine with a GPU has its own torch, and may have no network.
+gpu:
+	$(PYTHON) -m tests.devices
+	$(PYTHON) -m benchmarks.cuda
 
 docs: .venv/dev.installed
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict

@@ -44,6 +44,7 @@ nav:
   - contracts.md
   - layout.md
   - frames.md
+  - scaling.md
   - performance.md
   - architecture.md
   - reference.md

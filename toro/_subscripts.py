@@ -74,8 +74,8 @@ def forwards(entries: Sequence[Any], shape: Sequence[int]) -> tuple[tuple[Any, .
 
 
 def out_of_range(positions: torch.Tensor, size: int) -> int | None:
-    """A position that an axis of `size` does not have, if one can be found without waiting for a GPU."""
-    if not positions.is_cpu or not positions.numel():
+    """A position that an axis of `size` does not have, if one can be found without waiting for a GPU or a rank."""
+    if not positions.is_cpu or not positions.numel() or hasattr(positions, "full_tensor"):
         return None
     try:
         low, high = (int(bound) for bound in positions.aminmax())

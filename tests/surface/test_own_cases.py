@@ -207,6 +207,7 @@ ELSEWHERE = {
     "display/test_text.py": "summarize show",
     "display/test_stats.py": "stats",
     "display/test_plots.py": "plot plot_hist plot_image",
+    "scaling/test_tensors.py": "shard replicate unshard",
     "tensor/test_files.py": "save load",
     "autograd/test_in_a_chain.py": """grad_wrt grad_of jacobian hessian straight_through scale_grad clip_grad
         tap_grad checkpoint grad_graph""",

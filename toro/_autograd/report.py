@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from toro._autograd.trees import leaves, named_tensors, sketch
+from toro._distributed.parts import whole_here
 from toro._errors import ShapeError, ToroError, blend
 from toro._explain import describe
 from toro._table import Table
@@ -100,7 +101,7 @@ def _row(name: str, tensor: torch.Tensor, gradient: torch.Tensor | None, why_mis
     head = name or "tensor", describe(tensor)
     if gradient is None:
         return GradRow(*head, None, "missing", why_missing)
-    values = gradient.detach()
+    values = whole_here(gradient, "grad_report").detach()
     if values.layout != torch.strided:
         values = values.to_sparse().coalesce().values()
     sizes = values.abs()

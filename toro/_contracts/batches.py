@@ -172,7 +172,8 @@ def _promoted(raw: torch.Tensor, dtype: torch.dtype, i: int, name: str) -> torch
 
 def _padded(raws: list[torch.Tensor], name: str, pad: Any) -> torch.Tensor:
     try:
-        filler = read_as([pad], raws[0].dtype).to(raws[0].device)[0]
+        with torch.device("cpu"):  # copying a tensor to a GPU would wait for it, and filling one does not
+            filler = raws[0].new_full((), read_as([pad], raws[0].dtype).item(), device=raws[0].device)
     except DTypeError as error:
         raise type(error)(
             f"collate: field {name!r}: {error} Give each field its own value, as in pad={{{name!r}: 0}}."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from toro._display.stats import Stats
+from toro._distributed.parts import is_distributed, spread
 
 
 def number(value: float) -> str:
@@ -35,7 +36,9 @@ def kind(tensor: torch.Tensor) -> list[str]:
     words = []
     if tensor.layout != torch.strided:
         words.append(str(tensor.layout).removeprefix("torch.").strip("_").replace("_", " "))
-    if type(tensor) is not torch.Tensor and not tensor.is_nested:
+    if is_distributed(tensor):
+        words.append(spread(tensor))
+    elif type(tensor) is not torch.Tensor and not tensor.is_nested:
         words.append(type(tensor).__name__)
     return words
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn.parameter import is_lazy
 
+from toro._distributed.parts import whole_here
 from toro._errors import ToroError, blend
 from toro._explain import describe
 
@@ -22,10 +23,10 @@ def readable(tensor: torch.Tensor, operation: str) -> torch.Tensor:
     if is_lazy(tensor):
         raise blend(ToroError, RuntimeError)(f"{operation}: {describe(tensor)} has no values yet.")
     tensor.dim()  # a closed one raises
-    plain = torch.func.debug_unwrap(tensor).detach()
+    plain = whole_here(torch.func.debug_unwrap(tensor), operation).detach()
     if plain.is_nested:
         return torch.cat([part.reshape(-1) for part in plain.unbind()])
-    # Reading a distributed tensor would wait for the other processes, and a fake one has no values.
+    # A fake tensor has no values.
     if plain.is_meta or type(plain).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         what = "a meta tensor" if plain.is_meta else f"a {type(plain).__name__}"
         raise blend(ToroError, RuntimeError)(

@@ -10,6 +10,7 @@ from toro._display import headline
 from toro._display.reading import readable
 from toro._display.stats import Stats, stats
 from toro._display.text import values_text
+from toro._distributed.parts import is_distributed, is_member, is_partial, is_whole_here, local_part
 from toro._errors import ToroError
 from toro._explain import describe
 from toro._torch_private import unobserved
@@ -34,6 +35,13 @@ def overview(tensor: torch.Tensor) -> Overview:
     """This never raises. Call it inside `unobserved()`."""
     seen = Overview(describe(tensor), headline.kind(tensor), [], headline.tracking(tensor))
     try:
+        if is_distributed(tensor) and not is_whole_here(tensor):
+            # Collecting the whole would wait for the other ranks.
+            if is_partial(tensor) or not is_member(tensor):
+                seen.before.append("no values on this rank")
+                return seen
+            tensor = local_part(tensor)
+            seen.before.append(f"rank {torch.distributed.get_rank()} holds {list(tensor.shape)}")
         values = readable(tensor, "repr")
         found = stats(values)
         if not values.dim():

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from toro._distributed.parts import whole_here
 from toro._errors import DeviceError, DTypeError, ShapeError, blend
 from toro._explain import describe
 from toro._orders import reversed_axes
@@ -24,7 +25,7 @@ def blocks(operation: str, raw: torch.Tensor, most: int, fortran: bool = False) 
         )
     if raw.is_quantized:
         raise blend(DTypeError, TypeError)(f"{operation}: {describe(raw)} is quantized. Dequantize it first.")
-    source = raw.detach()
+    source = whole_here(raw, operation).detach()
     if source.is_mkldnn or not source.dim():
         source = source.to_dense()
     elif source.layout is not torch.strided:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from toro._explain import axes, gradients, placement, ranges, sizes
+from toro._explain import axes, gradients, placement, ranges, sharding, sizes
 from toro._explain.call import Diagnosis, Failure
 from toro._torch_private import unobserved
 
@@ -12,6 +12,8 @@ from toro._torch_private import unobserved
 _KNOWN = (
     gradients.backward,
     gradients.in_place_on_a_leaf,
+    sharding.partly_distributed,
+    sharding.uneven_mean,
     placement.mixed_devices,
     axes.no_such_axis,
     sizes.product,

@@ -9,6 +9,7 @@ import re
 
 import torch
 
+from toro._distributed.parts import is_distributed
 from toro._errors import IndexingError
 from toro._explain.call import Diagnosis, Failure
 
@@ -19,7 +20,8 @@ _BY_INDEX = re.compile(r"gather|index_(select|add|fill|copy)_?|scatter(_add|_red
 def value_out_of_range(failure: Failure) -> Diagnosis | None:
     if "Dimension" in failure.message or not _OUT_OF_RANGE.search(failure.message):
         return None
-    if not all(x.is_cpu for x in failure.tensors):
+    # Only this rank may have failed, and a search of a distributed tensor would wait for the others.
+    if not all(x.is_cpu and not is_distributed(x) for x in failure.tensors):
         return None
     if failure.function == "one_hot":
         return _one_hot(failure)

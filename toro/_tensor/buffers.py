@@ -101,7 +101,7 @@ def _stays_within(raw: torch.Tensor, strides: Sequence[int]) -> bool:
         return False
     if order_of(raw):
         return True
-    held = torch.zeros(own + 1, dtype=torch.bool)
+    held = torch.zeros(own + 1, dtype=torch.bool, device="cpu")
     held.as_strided(raw.shape, raw.stride()).fill_(True)
     return bool(held.as_strided(raw.shape, strides).all())
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor as Raw
 
 from toro._devices import DeviceLike, as_device
+from toro._distributed.parts import whole_here
 from toro._errors import DTypeError, blend
 from toro._explain import describe, explain
 from toro._tensor.aliases import TensorLike
@@ -86,14 +87,14 @@ class Conversion(Base):
     def item(self) -> Any:
         """The only element, as a Python number."""
         try:
-            return self.raw.item()
+            return (self.raw if type(self.raw) is Raw else whole_here(self.raw, "item")).item()
         except Exception as error:
             raise explain(error, Raw.item, (self.raw,))
 
     def tolist(self) -> Any:
         """The values as nested Python lists."""
         try:
-            return self.raw.tolist()
+            return (self.raw if type(self.raw) is Raw else whole_here(self.raw, "tolist")).tolist()
         except Exception as error:
             raise explain(error, Raw.tolist, (self.raw,))
 
@@ -111,7 +112,7 @@ class Conversion(Base):
 
 
 def _to_numpy(raw: torch.Tensor) -> npt.NDArray[Any]:
-    raw = raw.detach().to_dense()
+    raw = whole_here(raw, "to_numpy").detach().to_dense()
     if raw.is_floating_point() and raw.dtype not in (torch.float16, torch.float64):
         raw = raw.float()
     elif raw.dtype == torch.complex32:

@@ -103,7 +103,7 @@ def _from_rows(rows: Sequence[Any], dtype: torch.dtype | None, device: torch.dev
         if len(devices) > 1:
             names = " and ".join(sorted(map(str, devices)))
             raise blend(DeviceError, RuntimeError)(f"Tensor: the list mixes {names}. Choose with `device=`.")
-        device = devices.pop() if devices else None
+        device = devices.pop() if devices else tensors[0].device if tensors else None
     if dtype is None and tensors:
         dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
         for leaf in leaves:

@@ -12,6 +12,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor as Raw
 
+from toro._distributed.parts import require_writable
 from toro._errors import DTypeError, IndexingError, ShapeError, blend
 from toro._explain import bad_index, explain
 from toro._explain.operands import tensors_in
@@ -102,6 +103,8 @@ class Indexing(Base):
             value = value.raw
         elif isinstance(value, (list, tuple, range, np.ndarray, np.generic)):
             value = to_raw(value, raw.dtype, raw.device)
+        if type(raw) is not Raw:
+            require_writable(raw, entries)
         # torch writes up to the first bad position, and only then raises.
         if _strays(entries, raw) and (fault := bad_index(raw, written, entries)):
             raise fault
@@ -159,6 +162,9 @@ def _positions(data: Any) -> torch.Tensor:
     """A list or an array as an index tensor."""
     try:
         positions = to_raw(data)
+        # Plain numbers land on torch's default device, where the indexed tensor need not be.
+        if not positions.is_cpu and isinstance(data, (list, tuple, range)) and not tensors_in(unwrap(data)):
+            positions = to_raw(data, device=torch.device("cpu"))
     except (ShapeError, DTypeError) as error:
         raise blend(IndexingError, IndexError, TypeError)(
             f"index: not a list of positions. {error}"

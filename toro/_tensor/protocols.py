@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor as Raw
 
 from toro._callers import is_subscripting
+from toro._distributed.parts import is_distributed, is_whole_here, whole_here
 from toro._errors import ShapeError, blend
-from toro._explain import describe
+from toro._explain import describe, explain
 from toro._tensor.base import Base
 from toro._torch_private import never_compiled_alone
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
+
+_Number = TypeVar("_Number")
 
 
 class Protocols(Base):
@@ -51,25 +54,34 @@ class Protocols(Base):
         return self._binary(Raw.__contains__, element.raw if isinstance(element, Base) else element)
 
     def __bool__(self) -> bool:
-        return self._query(bool)
+        return self._number(bool)
 
     def __int__(self) -> int:
-        return self._query(int)
+        return self._number(int)
 
     def __float__(self) -> float:
-        return self._query(float)
+        return self._number(float)
 
     def __complex__(self) -> complex:
-        return self._query(complex)
+        return self._number(complex)
 
     def __index__(self) -> int:
-        return self._query(Raw.__index__)
+        return self._number(Raw.__index__)
+
+    def _number(self, convert: Callable[[Any], _Number]) -> _Number:
+        raw = self.raw
+        try:
+            return convert(raw if type(raw) is Raw else whole_here(raw, convert.__name__.strip("_")))
+        except Exception as error:
+            raise explain(error, convert, (raw,))
 
     def __format__(self, spec: str) -> str:
         if not spec and not isinstance(self.raw, Raw):  # closed
             return repr(self)
+        if not spec and is_distributed(self.raw) and not is_whole_here(self.raw):
+            return repr(self)
         if self.raw.dim() == 0 and not self.raw.is_meta:
-            return format(self.raw.item(), spec)
+            return format(whole_here(self.raw, "format").item(), spec)
         if spec:
             raise blend(ShapeError, TypeError)(
                 f"format: {describe(self.raw)}: only a 0-d tensor with a value takes a format such as {spec!r}."

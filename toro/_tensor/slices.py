@@ -55,8 +55,8 @@ class IndexedSlices:
 
 def to_tensor(indices: torch.Tensor, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     """The work of the method, under its name, which errors give."""
-    strays = indices[(indices < 0) | (indices >= shape[0])]
-    if len(strays):
+    # A GPU reports a stray index later, and checking first would make it wait.
+    if indices.is_cpu and len(strays := indices[(indices < 0) | (indices >= shape[0])]):
         raise blend(IndexingError, IndexError)(
             f"to_tensor: the index {int(strays[0])} is out of range for the dense shape {list(shape)}."
         )

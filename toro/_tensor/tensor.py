@@ -49,6 +49,7 @@ from toro._tensor.registration import register
 from toro._tensor.rounding import Rounding
 from toro._tensor.sampling import Sampling
 from toro._tensor.shape import Reshaping
+from toro._tensor.sharding import Sharding
 from toro._tensor.shorthand import Shorthand
 from toro._tensor.sorting import Sorting
 from toro._tensor.sparse import Sparse
@@ -103,6 +104,7 @@ class Tensor(
     Reshaping,
     Rounding,
     Sampling,
+    Sharding,
     Shorthand,
     Sorting,
     Sparse,
