@@ -147,3 +147,11 @@ def test_a_crash_does_not_pass_for_a_difference(run, monkeypatch):
     monkeypatch.setattr("toro.__main__.compare", exhaust)
     code, text = run("diff a.safetensors a.safetensors")
     assert (code, "MemoryError" in text) == (5, True)
+
+
+def test_convert_unpacks_the_one_mapping_that_is_asked_for(run):
+    torch.save({"state_dict": TREE, "epoch": 3}, "last.ckpt")
+    assert run("convert last.ckpt b.safetensors --keys state_dict")[0] == 0
+    assert same(
+        dict(sorted(safetensors.torch.load_file("b.safetensors").items())), dict(sorted(TREE.items()))
+    )

@@ -74,6 +74,8 @@ def _convert(arguments: argparse.Namespace) -> int:
         # But Windows cannot replace a mapped file, and each map holds a file open.
         mapped = sys.platform != "win32" and len(archive.blobs) < KEPT_OPEN
         tree = read_tree(archive.tree, archive.name, mmap=mapped)
+    if len(arguments.keys or ()) == 1 and isinstance(tree.get(arguments.keys[0]), dict):
+        tree = tree[arguments.keys[0]]  # a model's names must lose the key that they were kept under
     metadata, entries = archive.metadata, leaves(tree)
     to_npy = arguments.output.lower().endswith(".npy")
     if count == len(entries) == 1 and (archive.lone or to_npy):
@@ -120,7 +122,10 @@ def _parser() -> argparse.ArgumentParser:
         "output", metavar="OUT", help="a .safetensors, .pt, .pth, .bin, .ckpt, .npy or .npz file"
     )
     convert.add_argument(
-        "--keys", nargs="+", metavar="KEY", help="keep only these names and what is under them"
+        "--keys",
+        nargs="+",
+        metavar="KEY",
+        help="keep only these names and what is under them; a lone mapping, such as state_dict, is unpacked",
     )
     convert.add_argument(
         "--max-shard-size", type=_size, metavar="SIZE", help="split into shards, such as 5GB"
@@ -144,7 +149,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _CLOSED_PIPE
     except (ToroError, OSError) as error:
         print(
-            f"toro: {printable(error.args[0] if isinstance(error, KeyError) else str(error))}",
+            f"toro: {printable(str(error))}",
             file=sys.stderr,
         )
         if isinstance(error, FormatError):

@@ -15,6 +15,8 @@ class ToroError(Exception):
     """
 
     __module__ = "toro"
+    # As a KeyError, it would print its message in quotes.
+    __str__ = Exception.__str__
 
 
 class ShapeError(ToroError):

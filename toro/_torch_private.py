@@ -41,6 +41,7 @@ BLIND_SPOTS: Final = {
     ("torch.nn.parallel.scatter_gather", "scatter_map"): "DataParallel",
     ("torch.nn.parallel.distributed", "_find_tensors"): "DistributedDataParallel",
     ("torch.amp.grad_scaler", "scale"): "GradScaler",
+    ("torch.optim.optimizer", "_cast"): "optimizer state",
     ("torch.nn.functional", "_none_or_dtype"): "attention mask",
     ("torch.utils.checkpoint", "save_inputs"): "checkpoint saves",
     ("torch.utils.checkpoint", "get_inputs"): "checkpoint restores",

@@ -8,6 +8,7 @@ import shutil
 import zipfile
 import zlib
 
+import numpy as np
 import pytest
 import torch
 
@@ -64,8 +65,9 @@ def test_checkpoint(name):
 
 def test_a_note_that_a_later_release_adds_to_version_1_is_passed_over(tmp_path):
     path = shutil.copy(V1 / "flat.npz", tmp_path)
-    with zipfile.ZipFile(path, "a") as archive:
-        archive.writestr("__toro__.json", json.dumps({"toro.version": "1", "toro.later": "x", **METADATA}))
+    text = json.dumps({"toro.version": "1", "toro.later": "x", **METADATA})
+    with zipfile.ZipFile(path, "a") as archive, archive.open("__toro__.json.npy", "w") as member:
+        np.save(member, np.frombuffer(text.encode(), np.uint8))
     assert same(toro.load(path), FLAT)
     assert toro.inspect(path).metadata == METADATA
 

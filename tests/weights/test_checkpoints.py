@@ -192,3 +192,50 @@ def test_a_devices_random_state_is_restored(tmp_path, device):
     expected = torch.rand(3, device=device)
     toro.load_checkpoint(tmp_path / "c.pt")
     assert torch.equal(torch.rand(3, device=device), expected)
+
+
+def test_optimizer_state_that_is_wider_than_its_parameter_is_not_rounded(tmp_path):
+    def start():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(16, 16).bfloat16()
+        return model, torch.optim.NAdam(model.parameters())
+
+    def advance(model, optimizer):
+        for _ in range(5):
+            Tensor.randn(4, 16).bfloat16().through(model).sqr().sum().minimize(optimizer)
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    whole, resumed = start(), start()
+    advance(*whole)
+    toro.save_checkpoint(tmp_path / "c.pt", *whole)
+    expected = advance(*whole)
+    toro.load_checkpoint(tmp_path / "c.pt", *resumed)
+    assert same(advance(*resumed), expected)
+
+
+def test_someone_elses_state_for_another_kind_of_optimizer_or_schedule_is_refused(tmp_path):
+    schedules, model = torch.optim.lr_scheduler, torch.nn.Linear(2, 2)
+    adam, sgd = torch.optim.Adam(model.parameters()), torch.optim.SGD(model.parameters())
+    step, cosine = schedules.StepLR(sgd, 3), schedules.CosineAnnealingLR(sgd, 9)
+    torch.save({"optimizer": adam.state_dict(), "scheduler": step.state_dict()}, tmp_path / "c.pt")
+    with pytest.raises(ToroError, match="has no momentum, so it is not SGD"):
+        toro.load_checkpoint(tmp_path / "c.pt", optimizer=sgd)
+    with pytest.raises(ToroError, match=r"another kind, with .*step_size"):
+        toro.load_checkpoint(tmp_path / "c.pt", scheduler=cosine)
+    toro.save_checkpoint(tmp_path / "c.pt", scheduler=schedules.ChainedScheduler([step, step]))
+    for stages, cause in (([step, cosine], "another kind"), ([step], "2 stages, and this one 1")):
+        with pytest.raises(ToroError, match=cause):
+            toro.load_checkpoint(tmp_path / "c.pt", scheduler=schedules.ChainedScheduler(stages))
+    assert not hasattr(cosine, "step_size")
+
+
+def test_a_second_optimizer_resumes_from_an_unwrapped_extra(tmp_path):
+    w = Tensor.ones(2).with_grad()
+    first, second = (torch.optim.Adam(toro.parameters(w)) for _ in range(2))
+    w.sum().minimize(first)
+    toro.save_checkpoint(tmp_path / "c.pt", other=first.state_dict())
+    state = toro.load_checkpoint(tmp_path / "c.pt")["other"]
+    with pytest.raises(ToroError, match=r"toro\.unwrap\(state\)"):
+        second.load_state_dict(state)
+    second.load_state_dict(toro.unwrap(state))
+    assert same(second.state_dict(), first.state_dict())

@@ -436,3 +436,42 @@ def test_values_widen_to_double_precision(narrow, wide):
     model = {"w": torch.zeros(2, dtype=wide)}
     toro.load_into(model, {"w": torch.tensor([1, -3], dtype=narrow)})
     assert model["w"].tolist() == [1, -3]
+
+
+@pytest.mark.parametrize("save", [toro.save_checkpoint, lambda path, **parts: toro.save(parts, path)])
+def test_a_pattern_that_points_at_other_weights_is_followed(tmp_path, save):
+    current, averaged, model = network(), network(), network()
+    save(tmp_path / "run.pt", model=current, ema=averaged)
+    with pytest.raises(ToroError, match="Unexpected in the file"):
+        toro.load_into(model, tmp_path / "run.pt", rename={"ema.{rest}": "{rest}"})
+    toro.load_into(model, tmp_path / "run.pt", rename={"ema.{rest}": "{rest}"}, ignore="model.*")
+    assert same(model.state_dict(), averaged.state_dict())
+
+
+def test_a_checkpoints_model_comes_before_an_extra_of_a_usual_name(tmp_path):
+    saved, model = network(), network()
+    toro.save_checkpoint(tmp_path / "run.pt", model=saved, state_dict=network().state_dict())
+    toro.load_into(model, tmp_path / "run.pt")
+    assert same(model.state_dict(), saved.state_dict())
+
+
+def test_ignored_weights_do_not_pass_through_a_modules_loading_code():
+    def double(module, state, prefix, *_):
+        if prefix + "weight" in state:
+            state[prefix + "weight"] = state[prefix + "weight"] * 2
+
+    saved, model = network(), network()
+    model.head.register_load_state_dict_pre_hook(double)
+    before = model.head.weight.clone()
+    toro.load_into(model, saved.state_dict(), ignore="head.*")
+    assert model.head.weight.equal(before) and model.body.weight.equal(saved.body.weight)
+
+
+def test_a_glob_that_matches_nothing_is_noted():
+    notes = toro.load_into(network(), network().state_dict(), ignore=["head", "body.*"]).notes
+    assert [note for note in notes if "glob" in note] == ["The glob 'head' matched no name."]
+
+
+def test_a_count_of_batches_alone_is_no_match():
+    with pytest.raises(ShapeError, match="nothing in the mapping fits"):
+        toro.load_into(nn.BatchNorm1d(3), nn.BatchNorm1d(4).state_dict(), strict=False)

@@ -25,8 +25,9 @@ def choose(names: Iterable[str], place: str) -> str:
         if name in files:
             return name
     # A single file supersedes an index of the same name.
-    superseded = {name + index.SUFFIX for name in files}
-    entries = [name for name in files if name not in superseded and not _SHARD.search(name)]
+    # transformers' trainer leaves its arguments beside the weights.
+    passed_over = {"training_args.bin", *(name + index.SUFFIX for name in files)}
+    entries = [name for name in files if name not in passed_over and not _SHARD.search(name)]
     for suffixes in (SUFFIXES[:1], SUFFIXES[1:]):
         found = [name for name in entries if name.removesuffix(index.SUFFIX).lower().endswith(suffixes)]
         if len(found) == 1:

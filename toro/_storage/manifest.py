@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from toro._storage.failures import Unsavable, damaged, format_error
@@ -26,10 +27,13 @@ CHECKSUMS = "toro.crc32"
 HEADER_CHECKSUM = "toro.header_crc32"
 IMPLIED = "toro.implied"
 
+# In a zip archive, the member that holds the notes.
+NOTES_MEMBER = "__toro__.json"
+
 CURRENT = "1"
 
 _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "dict", Counter: "counter"}
-_SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple"}
+_SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", torch.Size: "size"}
 
 
 @dataclass
@@ -47,7 +51,7 @@ def flatten(tree: dict[Any, Any]) -> Flat:
     tensors: dict[str, torch.Tensor] = {}
     first_names: dict[Hashable, str] = {}
     stored_as: dict[int, str] = {}
-    for name, (_, leaf) in walk(tree, reserved=["__metadata__"]).items():
+    for name, (_, leaf) in walk(tree, reserved=["__metadata__", NOTES_MEMBER]).items():
         if isinstance(leaf, torch.Tensor):
             require_values(name, leaf)
             first = stored_as[id(leaf)] = first_names.setdefault(tie_of(leaf), name)
@@ -63,6 +67,8 @@ def _encode(node: Any, stored_as: dict[int, str], name: str) -> Any:
         return node
     if kind is float:
         return {"float": repr(node)}  # JSON has no infinity
+    if isinstance(node, (np.number, np.bool_)):
+        return {"numpy": [node.dtype.str, node.tobytes().hex()]}
     if id(node) in stored_as:
         return {"tensor": stored_as[id(node)]}
     prefix = name + "." if name else ""
@@ -108,10 +114,14 @@ def _decode(node: Any, find: Callable[[str], Any]) -> Any:
         return find(content)
     if tag == "float":
         return float(content)
+    if tag == "numpy":
+        [number] = np.frombuffer(bytes.fromhex(content[1]), np.dtype(content[0]))
+        return number
     if tag in ("dict", "counter"):
         items = {_decode(key, find): _decode(item, find) for key, item in content}
         return Counter(items) if tag == "counter" else items
-    return {"list": list, "tuple": tuple}[tag](_decode(item, find) for item in content)
+    kind = {name: kind for kind, name in _SEQUENCES.items()}[tag]
+    return kind([_decode(item, find) for item in content])
 
 
 def split_notes(entries: Any, file: str) -> tuple[dict[str, str], dict[str, str]]:

@@ -31,6 +31,7 @@ _REFUSALS = {
     "parameter container": "a Tensor would be stored, but neither trained nor saved. Store x.raw",
     "DataParallel": "each device would get the whole Tensor, not a share. Call it with x.through(module)",
     "DistributedDataParallel": "it cannot follow a Tensor to the parameters. Call it with x.through(module)",
+    "optimizer state": "an optimizer holds only torch's own tensors. Load toro.unwrap(state)",
     "GradScaler": "it would take a Tensor for a list of losses. Write loss.through(scaler.scale)",
 }
 

@@ -120,7 +120,9 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """Restore the given objects and the random state, all or nothing, and return the checkpoint's extras.
 
-    If they hold a DTensor, every rank calls this. The checkpoint may be of any number of ranks.
+    The extras hold Tensors: `toro.unwrap` them for a generator's `set_state` or another optimizer.
+
+    If the objects hold a DTensor, every rank calls this. The checkpoint may be of any number of ranks.
     """
     from toro._weights.checkpoints import restore
 

@@ -19,17 +19,18 @@ from toro._storage.tree import leaves
 from toro._weights import random_state
 from toro._weights.filling import Target
 from toro._weights.joint_loading import fingerprint, require_one_version
-from toro._weights.matching import WRAPPERS
+from toro._weights.matching import OWN, WRAPPERS
 from toro._weights.optimizers import (
+    describe_dtypes,
     describe_parameters,
     distribute,
+    load_state,
     misfit,
     parameters_of,
     require_same_parameters,
 )
 from toro._weights.state import plain, wrapped
 
-_OWN = "__toro__"
 _VERSION = 1
 # The names under which other people's checkpoints keep each part.
 _SPELLINGS = {
@@ -49,8 +50,8 @@ class Stateful(Protocol):
 
 def write(path: Any, model: Any, optimizer: Any, scheduler: Any, extra: dict[str, Any]) -> None:
     _require_kinds("save_checkpoint", optimizer, scheduler)
-    if _OWN in extra:
-        raise blend(ToroError, ValueError)(f"save_checkpoint: the name {_OWN} is toro's own.")
+    if OWN in extra:
+        raise blend(ToroError, ValueError)(f"save_checkpoint: the name {OWN} is toro's own.")
     tree: dict[str, Any] = {}
     own: dict[str, Any] = {"version": _VERSION, "random": random_state.capture()}
     target = None if model is None else Target(model, "save_checkpoint")
@@ -61,15 +62,16 @@ def write(path: Any, model: Any, optimizer: Any, scheduler: Any, extra: dict[str
             tree[part], own[part] = holder.state_dict(), type(holder).__name__
     if optimizer is not None:
         own["parameters"] = describe_parameters(optimizer, target)
+        own["dtypes"] = describe_dtypes(optimizer)
     tree = plain({**tree, **extra}, "save_checkpoint")
     if not any(map(is_distributed, leaves(tree).values())):
-        save_tree({**tree, _OWN: own}, path)
+        save_tree({**tree, OWN: own}, path)
         return
     require_group("save_checkpoint")
     from toro._weights.joint_saving import save_together
 
     del own["random"]
-    save_together({**tree, _OWN: {**own, "ranks": random_state.capture_all_ranks()}}, path)
+    save_together({**tree, OWN: {**own, "ranks": random_state.capture_all_ranks()}}, path)
 
 
 def restore(source: Any, model: Any, optimizer: Any, scheduler: Any) -> dict[str, Any]:
@@ -80,7 +82,7 @@ def restore(source: Any, model: Any, optimizer: Any, scheduler: Any) -> dict[str
     with agreed(together) as step, open_source(source) as archive:
         file, rest = archive.name, dict(archive.tree)
         step.mine = together and (file, fingerprint(archive))
-        own = _own_part(read_tree(rest.pop(_OWN, None), file), file)
+        own = _own_part(read_tree(rest.pop(OWN, None), file), file)
         parts = _take_parts(rest, is_toros=bool(own))
         for part, holder in (("model", model), ("optimizer", optimizer), ("scheduler", scheduler)):
             if holder is not None and part not in parts:
@@ -94,9 +96,10 @@ def restore(source: Any, model: Any, optimizer: Any, scheduler: Any) -> dict[str
             if together:
                 distribute(optimizer, parts["optimizer"], file)
             parts["optimizer"] = read_tree(parts["optimizer"], file)
-            require_same_parameters(optimizer, parts["optimizer"], own.get("parameters"), target, file)
+            require_same_parameters(optimizer, parts["optimizer"], own, target, file)
         if scheduler is not None:
             parts["scheduler"] = read_tree(parts["scheduler"], file)
+            _require_same_schedule(parts["scheduler"], scheduler.state_dict(), file)
         extras = wrapped(read_tree(rest, file))
     require_one_version(step.everyones, "load_checkpoint")
 
@@ -109,7 +112,7 @@ def restore(source: Any, model: Any, optimizer: Any, scheduler: Any) -> dict[str
                 undo.callback(
                     vars(optimizer).update, state=optimizer.state, param_groups=optimizer.param_groups
                 )
-                optimizer.load_state_dict(parts["optimizer"])
+                load_state(optimizer, parts["optimizer"], own, file)
             if scheduler is not None:
                 undo.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
                 scheduler.load_state_dict(parts["scheduler"])
@@ -130,11 +133,26 @@ def _require_kinds(operation: str, optimizer: Any, scheduler: Any) -> None:
             )
 
 
+def _require_same_schedule(saved: dict[str, Any], live: dict[str, Any], file: str) -> None:
+    """torch takes any dict for a scheduler's attributes. A new release may add settings, or drop some."""
+    theirs, ours = (
+        {key for key in map(str, state) if key[:1] != "_"} - {"verbose"} for state in (saved, live)
+    )
+    if theirs - ours and ours - theirs:
+        has, lacks = listing(sorted(theirs - ours)), listing(sorted(ours - theirs))
+        raise misfit(file, f"its scheduler is of another kind, with {has} and without {lacks}")
+    stages = saved.get("_schedulers", []), live.get("_schedulers", [])
+    if len(stages[0]) != len(stages[1]):
+        raise misfit(file, f"its scheduler has {len(stages[0])} stages, and this one {len(stages[1])}")
+    for pair in zip(*stages, strict=True):
+        _require_same_schedule(*pair, file)
+
+
 def _own_part(own: Any, file: str) -> dict[str, Any]:
     if own is None:
         return {}
     if not isinstance(own, dict) or type(own.get("version")) is not int:
-        raise damaged(file, f"its {_OWN} entry is malformed")
+        raise damaged(file, f"its {OWN} entry is malformed")
     if own["version"] > _VERSION:
         raise format_error(
             f"{file} is a checkpoint of version {own['version']}, and this release reads up to {_VERSION}."

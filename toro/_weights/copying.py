@@ -46,8 +46,12 @@ def load_state_dicts(changes: dict[torch.nn.Module, Changes], undo: contextlib.E
             old[key], new[key] = map_leaves(item, _backup), map_leaves(item, lambda leaf: leaf)
         for path, value in values:
             _replaced(new, path, value)
+        # The module's own values must not pass through code that converts a file's.
+        kept = new.keys() - {path[0] for path, _ in values}
+        for key in kept:
+            del new[key]
         undo.callback(_put_back, module, old)
-        module.load_state_dict(new)
+        module.load_state_dict(new, **({"strict": False} if kept else {}))
 
 
 def _put_back(module: torch.nn.Module, old: dict[str, Any]) -> None:

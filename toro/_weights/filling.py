@@ -25,7 +25,7 @@ from toro._weights.copying import Changes, copy_all, load_state_dicts, takes_pla
 from toro._weights.joint_loading import fingerprint, misplacement, require_one_version
 from toro._weights.matching import EXTRA_STATE, best_match, is_tensor
 from toro._weights.overlaps import clashing, storage_address
-from toro._weights.renaming import parse_globs, parse_rules, prefix_rule
+from toro._weights.renaming import Globs, parse_rules, prefix_rule
 from toro._weights.report import LoadReport
 from toro._weights.state import plain
 
@@ -103,8 +103,10 @@ class Target:
         strict: bool = True,
     ) -> Plan:
         """Match, check and read. The model is not touched."""
-        match = best_match(tree, self.slots, parse_rules(rename), parse_globs(ignore))
-        report = LoadReport(unexpected=match.unexpected, notes=match.notes)
+        globs = Globs(ignore)
+        match = best_match(tree, self.slots, parse_rules(rename), globs.match)
+        idle = [f"The glob {glob!r} matched no name." for glob in globs.idle]
+        report = LoadReport(unexpected=match.unexpected, notes=match.notes + idle)
         entries = {name: entry for name, entry in match.pairs.items() if self._fits(name, entry, report)}
         ties = self._ties()
         for names in ties:
@@ -210,6 +212,9 @@ class Target:
 
     def _judge(self, report: LoadReport, file: str, strict: bool, renamed: bool) -> None:
         wrong_names = report.missing or report.unexpected
+        # A count of batches fits any norm layer, so it says nothing of the weights.
+        if len(report.loaded) < len(self.slots) and all(name.endswith(_COUNTER) for name in report.loaded):
+            report.loaded = []
         if report.loaded and not (strict and (wrong_names or report.shape_mismatches)):
             return
         verdict = f"{file} does not fit the model" if report.loaded else f"nothing in {file} fits the model"

@@ -16,6 +16,8 @@ from toro._storage.tree import walk
 from toro._weights.renaming import Rule, first_match
 
 WRAPPERS = ("state_dict", "model", "model_state_dict")
+# toro's own part of a checkpoint.
+OWN = "__toro__"
 # A module's extra state is one value, however it is nested.
 EXTRA_STATE = "_extra_state"
 
@@ -34,6 +36,8 @@ class Match:
     """The model's names that are to be left alone."""
     notes: list[str] = field(default_factory=list)
     clash: str | None = None
+    follows_a_rule: bool = False
+    """Whether any pair comes from one of the caller's patterns."""
 
 
 def is_tensor(entry: Any) -> bool:
@@ -43,9 +47,12 @@ def is_tensor(entry: Any) -> bool:
 def best_match(
     tree: dict[Any, Any], targets: Collection[str], rules: list[Rule], ignores: Callable[[str], object]
 ) -> Match:
-    """The reading that pairs most names and leaves fewest over. Among equals, the plainest wins."""
+    """The reading that pairs most names and leaves fewest over. Among equals, the plainest wins.
+
+    One that uses the caller's patterns comes before all that do not, as they may point at other weights.
+    """
     own_spellings = list(_spellings(targets, "the model's"))
-    best, best_score = Match(), (-1, 0, 0)
+    best, best_score = Match(), (False, -1, 0, 0)
     for root, where in _roots(tree, ()):
         entries = {name: leaf for name, (_, leaf) in walk(root, whole=EXTRA_STATE).items()}
         for (theirs, their_notes), (own, own_notes) in itertools.product(
@@ -55,7 +62,12 @@ def best_match(
             looked = [f"Looked inside {''.join(f'[{key!r}]' for key in where)}."] if where else []
             match.notes[:0] = looked + their_notes + own_notes
             # When nothing fits, the names inside a wrapper are the ones to show.
-            score = len(match.pairs), -len(match.unexpected), 0 if match.pairs else len(where)
+            score = (
+                match.follows_a_rule,
+                len(match.pairs),
+                -len(match.unexpected),
+                0 if match.pairs else len(where),
+            )
             if score > best_score:
                 best, best_score = match, score
     if best.clash:
@@ -69,8 +81,9 @@ def without_wrappers(name: str) -> str:
 
 
 def _roots(tree: dict[Any, Any], where: tuple[str, ...]) -> Iterator[tuple[dict[Any, Any], tuple[str, ...]]]:
-    yield tree, where
-    for key in WRAPPERS:
+    is_checkpoint = isinstance(tree.get(OWN), dict)
+    yield {key: item for key, item in tree.items() if key != OWN} if is_checkpoint else tree, where
+    for key in ("model",) if is_checkpoint and "model" in tree else WRAPPERS:
         if isinstance(tree.get(key), dict) and tree[key]:
             yield from _roots(tree[key], (*where, key))
 
@@ -118,6 +131,7 @@ def _pair(
             match.clash = f"both {origins[target]!r} and {name!r} become {renamed!r}"
         else:
             match.pairs[target] = entries[name]
+            match.follows_a_rule |= renamed != spelling
     match.notes += [f"Renamed {len(used):,} of the file's names."] if used else []
     idle = set(rules) - set(used)
     match.notes += [f"The pattern {rule.pattern!r} matched no name." for rule in rules if rule in idle]

@@ -64,11 +64,16 @@ def distribute(optimizer: Any, state: dict[str, Any], file: str) -> None:
 
 
 def require_same_parameters(
-    optimizer: Any, state: dict[str, Any], saved: list[list[Any]] | None, target: Target | None, file: str
+    optimizer: Any, state: dict[str, Any], own: dict[str, Any], target: Target | None, file: str
 ) -> None:
     """torch pairs an optimizer's state with its parameters by position, and compares only their number."""
     moments = list(map(leaves, _saved_moments(optimizer, state, file)))
-    current = describe_parameters(optimizer, target)
+    for name, value in getattr(optimizer, "defaults", {}).items():
+        # Later releases of torch add switches, but the numbers tell one kind of optimizer from another.
+        if type(value) in (int, float, tuple) and any(name not in group for group in state["param_groups"]):
+            raise misfit(file, f"its optimizer has no {name}, so it is not {type(optimizer).__name__}")
+    is_cast = not _has_old_dtypes(optimizer, own)
+    saved, current = own.get("parameters"), describe_parameters(optimizer, target)
     for number, (parameter, (name, *shape)) in enumerate(zip(parameters_of(optimizer), current, strict=True)):
         label = f"the optimizer's parameter {number}" + (f" ({name})" if name else "")
         tensors = {key: value for key, value in moments[number].items() if isinstance(value, torch.Tensor)}
@@ -82,5 +87,29 @@ def require_same_parameters(
             raise misfit(file, f"{label} has the shape {shape}, and had {old_shape}", ShapeError)
         for key, value in tensors.items():
             # torch casts all state but the step count to the parameter's dtype.
-            if key != "step" and parameter.is_floating_point():
+            if key != "step" and parameter.is_floating_point() and is_cast:
                 require_castable(value, parameter.dtype, f"load_checkpoint: {key} of {label} in {file}")
+
+
+def describe_dtypes(optimizer: Any) -> list[str]:
+    return [str(parameter.dtype) for parameter in parameters_of(optimizer)]
+
+
+def _has_old_dtypes(optimizer: Any, own: dict[str, Any]) -> bool:
+    return own.get("dtypes") == describe_dtypes(optimizer)
+
+
+def load_state(optimizer: Any, state: dict[str, Any], own: dict[str, Any], file: str) -> None:
+    """`load_state_dict`, but state that is wider than its parameter, such as master weights, is not rounded."""
+    moments = [dict(saved) for saved in _saved_moments(optimizer, state, file)]
+    optimizer.load_state_dict(state)
+    if _has_old_dtypes(optimizer, own):
+        for parameter, saved in zip(parameters_of(optimizer), moments, strict=True):
+            live = optimizer.state.get(parameter, {})
+            for key, value in live.items():
+                if (
+                    torch.is_tensor(value)
+                    and torch.is_tensor(saved.get(key))
+                    and saved[key].dtype != value.dtype
+                ):
+                    live[key] = saved[key].to(value.device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from toro._errors import ToroError, blend
@@ -77,11 +77,19 @@ def _prefixes(longer: Iterable[str], shorter: set[str]) -> Iterator[str]:
         yield from (name[: dot.end()] for dot in re.finditer(r"\.", name) if name[dot.end() :] in shorter)
 
 
-def parse_globs(ignore: str | Iterable[str] | None) -> Callable[[str], object]:
-    """A test of whether a name matches any of the globs."""
-    single = isinstance(ignore, str) or not isinstance(ignore, Iterable)
-    globs: list[Any] = [] if ignore is None else [ignore] if single else list(ignore)
-    for glob in globs:
-        if not isinstance(glob, str):
-            raise blend(ToroError, TypeError)(f'ignore takes globs such as "head.*", not {glob!r}.')
-    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)").match
+class Globs:
+    """The caller's globs, and which of them have matched nothing yet."""
+
+    def __init__(self, ignore: str | Iterable[str] | None) -> None:
+        single = isinstance(ignore, str) or not isinstance(ignore, Iterable)
+        self.idle: list[Any] = [] if ignore is None else [ignore] if single else list(ignore)
+        for glob in self.idle:
+            if not isinstance(glob, str):
+                raise blend(ToroError, TypeError)(f'ignore takes globs such as "head.*", not {glob!r}.')
+        self._any = re.compile("|".join(map(fnmatch.translate, self.idle)) or "(?!)")
+
+    def match(self, name: str) -> bool:
+        if not self._any.match(name):
+            return False
+        self.idle = [glob for glob in self.idle if not fnmatch.fnmatchcase(name, glob)]
+        return True

@@ -8,7 +8,7 @@ from toro._storage.archive import Archive
 from toro._storage.blob import Blob
 from toro._storage.failures import format_error, truncated
 from toro._storage.formats import npy, npz, pt_reading, pt_truncation, safetensors
-from toro._storage.formats.zip_reading import NOTES_MEMBER, NoDirectory, Zip
+from toro._storage.formats.zip_reading import NoDirectory, Zip
 
 _LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 _SNIFF = 512
@@ -60,7 +60,7 @@ def _open_zip(blob: Blob, verify: bool) -> Archive:
     folder = names[0].partition("/")[0] + "/" if names else ""
     if folder + "data.pkl" in archive.members:
         return pt_reading.read_zip(archive, folder, verify)
-    if not names or any(name.endswith(".npy") or name == NOTES_MEMBER for name in names):
+    if not names or any(name.endswith(".npy") for name in names):
         return npz.read(archive, verify)
     raise format_error(f"{blob.name} is a zip archive, but neither torch's nor numpy's. Unpack it first.")
 

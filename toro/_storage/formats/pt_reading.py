@@ -23,6 +23,7 @@ from toro._storage.failures import damaged, format_error
 from toro._storage.formats import pt_legacy, unpickling
 from toro._storage.formats.pt_writing import tensors_within
 from toro._storage.formats.zip_reading import Zip
+from toro._storage.manifest import NOTES_MEMBER
 from toro._storage.memory import tie_of
 from toro._storage.reading import check_spans
 from toro._storage.tree import SCALARS, branches, leaves, like, map_leaves
@@ -81,7 +82,9 @@ def read_zip(archive: Zip, folder: str, verify: bool) -> Archive:
         tree, lone = _describe(blob, records, pickled)
     except _NeedsData:
         tree, lone = _load_whole(blob, records, pickled, verify)
-    return Archive(blob.name, "pt", tree, [blob], checksums, *archive.notes(folder, verify), lone=lone)
+    return Archive(
+        blob.name, "pt", tree, [blob], checksums, *archive.notes(folder + NOTES_MEMBER, verify), lone=lone
+    )
 
 
 def read_legacy(blob: Blob) -> Archive:

@@ -24,6 +24,7 @@ from toro._storage.formats import zip_writing
 from toro._storage.formats.unpickling import refused_name, restricted_load
 from toro._storage.formats.writer import Writer
 from toro._storage.formats.zip_writing import Member, small_member
+from toro._storage.manifest import NOTES_MEMBER
 from toro._storage.memory import chunks, require_values, tie_of
 from toro._storage.progress import Progress
 from toro._storage.tree import branches
@@ -119,7 +120,9 @@ def _archive(tree: Any, entries: dict[str, str]) -> Writer:
     members += [
         Member(f"{_FOLDER}data/{i}", value.nbytes, chunks(value)) for i, value in enumerate(pickler.values)
     ]
-    members += [small_member(_FOLDER + "version", b"3\n"), *zip_writing.notes_member(_FOLDER, entries)]
+    members.append(small_member(_FOLDER + "version", b"3\n"))
+    if entries:
+        members.append(small_member(_FOLDER + NOTES_MEMBER, zip_writing.notes_text(entries)))
     return zip_writing.prepare(members)
 
 

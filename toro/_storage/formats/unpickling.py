@@ -44,10 +44,17 @@ def _scalar(dtype: np.dtype[Any], data: bytes = b"") -> Any:
     return np.frombuffer(data, dtype)[0] if data else dtype.type()
 
 
+def _plain_dict(*_: Any) -> dict[Any, Any]:
+    """Stands for a defaultdict, which torch would not fill, and which could call anything later."""
+    return {}
+
+
 def _harmless() -> dict[str, Any]:
     classes: list[type] = [argparse.Namespace, types.SimpleNamespace, bytes, frozenset, range, slice]
-    classes += [datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone]
+    classes += [datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone]
+    classes += [int, float, list, dict]  # what a defaultdict makes
     found: dict[str, Any] = {f"{cls.__module__}.{cls.__name__}": cls for cls in classes}
+    found["collections.defaultdict"] = _plain_dict
     found["torch.torch_version.TorchVersion"] = type(torch.__version__)
     for module in ("pathlib", "pathlib._local"):
         for system, pure in (("Posix", pathlib.PurePosixPath), ("Windows", pathlib.PureWindowsPath)):

@@ -20,7 +20,6 @@ from toro._storage.failures import damaged, format_error, truncated
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
 SIZE_FIELD = struct.Struct("<2sHQ")
 SIZE_FIELD_ID = b"to"
-NOTES_MEMBER = "__toro__.json"
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError, struct.error)
 
 _END = b"PK\5\6"
@@ -114,11 +113,11 @@ class Zip:
             raise damaged(self.blob.name, f"its record {member!r} does not match its checksum")
         return data
 
-    def notes(self, folder: str, verify: bool) -> tuple[dict[str, str], dict[str, str]]:
-        """The user's metadata and toro's notes."""
-        if folder + NOTES_MEMBER not in self.members:
+    def notes(self, member: str, verify: bool) -> tuple[dict[str, str], dict[str, str]]:
+        """The user's metadata and toro's notes, which are the last line of `member`, if that is there."""
+        if member not in self.members:
             return {}, {}
-        text = self.read(folder + NOTES_MEMBER, verify)
+        text = self.read(member, verify).rpartition(b"\n")[2]
         try:
             entries = json.loads(text)
         except (ValueError, RecursionError):

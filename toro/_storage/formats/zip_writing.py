@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 from toro._storage import manifest
 from toro._storage.formats.writer import Writer, copy_out
-from toro._storage.formats.zip_reading import LOCAL_HEADER, NOTES_MEMBER, SIZE_FIELD, SIZE_FIELD_ID
+from toro._storage.formats.zip_reading import LOCAL_HEADER, SIZE_FIELD, SIZE_FIELD_ID
 from toro._storage.progress import Progress
 
 _ALIGNMENT = 64  # as torch.save, so that the data can be mapped
@@ -34,10 +34,9 @@ def small_member(name: str, data: bytes) -> Member:
     return Member(name, len(data), [data])
 
 
-def notes_member(folder: str, entries: dict[str, str]) -> list[Member]:
-    """The member with metadata and toro's notes, if there are any."""
-    text = json.dumps({manifest.VERSION: manifest.CURRENT, **entries})
-    return [small_member(folder + NOTES_MEMBER, text.encode())] if entries else []
+def notes_text(entries: dict[str, str]) -> bytes:
+    """Metadata and toro's notes, on one line."""
+    return json.dumps({manifest.VERSION: manifest.CURRENT, **entries}).encode()
 
 
 def prepare(members: list[Member]) -> Writer:
