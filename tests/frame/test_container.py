@@ -208,3 +208,20 @@ def test_ragged_cells_and_their_padded_view():
 def test_offsets_that_do_not_fit_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         Ragged(*arguments)
+
+
+def test_an_unknown_name_is_a_key_error_that_reads_as_a_sentence():
+    with pytest.raises(KeyError) as caught:
+        full()["colur"]
+    assert str(pickle.loads(pickle.dumps(caught.value))).startswith(
+        "TensorFrame: there is no column 'colur'."
+    )
+
+
+def test_cpu_and_cuda_move_a_frame():
+    assert full().cpu().equal(full())
+    if torch.cuda.is_available():
+        assert full().cuda().device.type == "cuda"
+    else:
+        with pytest.raises(DeviceError):
+            full().cuda()

@@ -94,6 +94,24 @@ def test_other_ways_in_which_a_title_arrives():
     assert "named after a title" in refusal({"Towns": list("abcd"), "column1": ["area", "1.5", "2.5", "3.5"]})
 
 
+@pytest.mark.parametrize(("reader", "title"), [("pandas", "Towns"), *((name, "Towns,,") for name in READERS)])
+@pytest.mark.parametrize("header", ["city,2019,2020", "city,area,2020", "city,2019,area"])
+def test_a_title_over_a_header_of_years_is_refused(reader, title, header):
+    assert "named after a title" in refusal(read(reader, f"{title}\n{header}\nOslo,1,2\nBern,3,4\n"))
+
+
+@both_readers
+def test_a_file_that_spaces_delimit_is_refused(reader):
+    text = CSV.replace("Town ", "").replace(",", " ")
+    assert re.search("not split at spaces: it holds 'A a 0.5 100'", refusal(read(reader, text)))
+
+
+@both_readers
+@pytest.mark.parametrize("label", ["All", "Total 2024", "Overall"])
+def test_a_total_under_another_label_is_refused(reader, label):
+    assert f"holds '{label}' in row 8" in refusal(read(reader, CSV + label + ",,,3600\n"))
+
+
 def test_a_title_over_a_table_without_numbers_is_refused():
     text = "Towns\ncity,kind,land\n" + "Oslo,a,N\nBern,b,CH\n" * 3
     assert re.search("named after a title.*'city'", refusal(read("pandas", text)))
@@ -135,6 +153,7 @@ def test_a_row_of_totals_is_refused(reader, tail):
         (CSV + ",,32,3600\n", "each number in row 8 is the sum", 9),
         (CSV + "Source: the census,,,\n", "may be a footnote", 9),
         (CSV.replace("city", ""), "has no heading", 8),
+        (CSV.replace("people", ""), "has no heading", 8),
         (CSV + "town a,a,1,1\n", "'city' has categories that differ only by case.*'Town A' and 'town a'", 9),
         (CSV + "Town I,a ,1,1\n", "'kind' has categories that differ.*'a' and 'a '", 9),
         (CSV + "K\u00f6ln,a,1,1\nKo\u0308ln,a,1,1\n", "'city' has categories that differ", 10),
@@ -156,6 +175,8 @@ def test_thousands_of_categories_are_never_silent_unless_they_are_codes():
     for pattern in ("2024-01-01 #{}", "{}"):
         with pytest.warns(UserWarning, match="1,500 categories in 1,500 rows"):
             encoded([pattern.format(i) for i in range(1500)])
+    with pytest.warns(UserWarning, match="1,501 categories in 6,001 rows"):
+        encoded([*map(str, range(1500))] * 4 + ["<5"])
     assert encoded([str(10_000 + i) for i in range(1500)]) == list(range(1500))
 
 
@@ -176,7 +197,7 @@ def test_thousands_of_categories_are_never_silent_unless_they_are_codes():
         (["12 kg", "7.5kg", "-"], [12, 7.5, None]),
         (["36 months", "60 months"], [36, 60]),
         (["$1,200.50", "($3.00)", "-$4"], [1200.5, -3, -4]),
-        (["5%", "12.5 %"], [5, 12.5]),
+        (["5%", "12.5 %", "0"], [5, 12.5, 0]),
         (["21,5 °C", "3 °C"], [21.5, 3]),
     ],
 )
@@ -194,6 +215,10 @@ def test_numbers_in_text_are_refused_with_an_entry_that_reads_them(make, texts, 
         (["1,234", "5"], None, "If a comma sets off thousands.*If it is the decimal mark"),
         (["1,234.5"], None, "thousands=','"),
         (["1 kg", "500 g"], None, "units differ: 'kg', 'g'"),
+        (["1.5k", "900"], None, "the unit 'k' and some none, such as '900'"),
+        (["1.5k", "900"], ("numerical", "."), "mixes units, as in '1.5k' and '900'"),
+        (["0.05", "5%"], ("numerical", "."), "mixes units"),
+        ([f"{i}W" for i in range(40)], None, "without the unit 'W'"),
         (["1.5", "2,5"], None, "decimal point and some a decimal comma"),
         ([*"12345678", *["unknown"] * 20], None, r"also holds 'unknown'.*na_values=\['unknown'\]"),
         (["1 kg", "500 g"], ("numerical", "."), "mixes units, as in '1 kg' and '500 g'"),
@@ -213,6 +238,9 @@ def test_test_data_must_have_the_unit_of_the_training_data():
     assert encoded(["2 kg", "3"], schema=schema) == [2, 3]
     with pytest.raises(ValueError, match="'2 lb', and the schema's unit is 'kg'"):
         encoded(["2 lb"], schema=schema)
+    for first, second in (("2k", "2000"), ("2000", "2k")):
+        with pytest.raises(ValueError, match=f"holds '{second}', and the schema"):
+            encoded([second], schema=from_table({"x": [first]}, stypes={"x": ("numerical", ".")}).schema)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +254,9 @@ def test_test_data_must_have_the_unit_of_the_training_data():
         ["12A", "12B", "14A"],
         ["1st", "2nd", "3rd"],
         ["4G", "5G"],
+        [f"{i}th" for i in range(4, 60)],
+        [*map(str, range(1, 23)), "X", "Y", "MT"],
+        [*map(str, range(21700, 21800)), *(f"8512{i}A" for i in range(9)), "POST"],
         ["1.2.3", "1.10.0", "10.0.0.1"],
         ["18-24", "25-34", "12:30"],
         ["Smith, Ann", "Jones, Bob"],
@@ -247,6 +278,15 @@ def test_codes_and_names_stay_categories(texts):
         {"a": [1, None], "b": ["x", None]},
         {"a": [1, 2], "Unnamed: 1": [None, None], "_duplicated_0": [None, None]},
         {"column_1": ["a", "b"], "column_2": ["c", "d"], "column_3": [1, 2]},
+        {"a": [True, None, False], "b": [None] * 3, "c": ["x", None, "y"]},
+        {"Date of birth": ["12 May 1990", "3 June 1985"]},
+        {"name": ["a", "b", "c", "d", "All Saints"], "n": [1, 2, 3, 4, 5]},
+        pd.DataFrame({"x": pd.Categorical(["1.5", "2.5"]), "z": pd.Categorical(["36 months", "60 months"])}),
+        {"x": pl.Series(["10%", "20%"], dtype=pl.Categorical)},
+        pd.DataFrame({"n": [1.5] * 4, "x": ["A1", "101", "102", "103"]}, index=list("abcd")),
+        pd.DataFrame({"n": [1.5] * 4}, index=["x", "1", "2", "3"]),
+        pd.DataFrame({"n": [1.5] * 4}, index=pd.MultiIndex.from_arrays([list("abbb"), list("wxyz")])),
+        pd.DataFrame({"a": [1, 2], "b": [3, 4], "c": [None, None]}, index=["p", "q"]),
         pd.DataFrame({"x": ["a", "b", "c"]}, index=["1", "2", "3"]),
         pd.DataFrame({"x": ["a", "b", "c"]}, index=pd.Index(["all", "2", "3"], name="key")),
     ],

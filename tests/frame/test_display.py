@@ -46,7 +46,7 @@ def test_names_and_values_are_escaped():
     for shown in (tf, tf.schema):
         page, text = shown._repr_html_(), repr(shown)
         assert (
-            set(re.findall(r"</?(\w+)", page)) == {"table", "tr", "th", "td", "p"}
+            set(re.findall(r"</?(\w+)", page)) == {"div", "table", "tr", "th", "td", "p"}
             and "&lt;script&gt;" in page
         )
         assert text.replace("\n", "").isprintable() and r"<b>\x1b[2J" in text and r"<script>\n" in text

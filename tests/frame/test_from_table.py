@@ -232,6 +232,12 @@ def test_strings_are_categories_whatever_they_look_like(make):
         ({1: [1], "1": [2]}, {}, "2 columns are called '1'"),
         (pd.DataFrame([[1, 2]], columns=["x", "x"]), {}, "2 columns are called 'x'"),
         ({"x": [1, "a"]}, {}, "'x' mixes numbers, such as 1, with text, such as 'a'"),
+        ({"x": [1.234, "2,5"]}, {"stypes": {"x": ("numerical", ",")}}, "mixes numbers"),
+        (
+            {"x": pd.Series([1, 2]), "z": pd.Series([2, 1], index=[1, 0])},
+            {},
+            "'x' and 'z' have different indexes",
+        ),
         ({"x": [1.5, True]}, {}, "mixes numbers.*booleans"),
         ({"x": ["a", b"a"]}, {}, "mixes text.*bytes"),
         ({"x": [2**70]}, {}, "'x' cannot be converted"),
@@ -275,3 +281,17 @@ toro.TensorFrame.from_table({{}})
 """
     result = subprocess.run([sys.executable, "-X", "utf8", "-c", code], capture_output=True, encoding="utf-8")
     assert "blue" in result.stdout and "its `frame` extra" in result.stderr
+
+
+@pytest.mark.parametrize("make", [dict, pd.DataFrame])
+def test_numbers_beside_text_are_read_once_declared(make):
+    with pytest.raises(ValueError, match=r"stypes=\{'x': 'numerical'\}"):
+        encoded([1.5, "NA"], make=make)
+    assert encoded([1.5, "NA", 2, None, NAN, "3"], "numerical", make) == [1.5, None, 2, None, None, 3]
+    frame = from_table(make({"x": [1, "1", 1.0, "a", None]}), stypes={"x": "categorical"})
+    assert (column(frame, "x"), frame.schema["x"].categories) == ([0, 0, 0, 1, -1], ("1", "a"))
+    assert encoded(["a", 1], make=make, schema=frame.schema) == [1, 0]
+
+
+def test_decimals_may_stand_beside_integers():
+    assert encoded([decimal.Decimal("1.5"), 2]) == [1.5, 2]

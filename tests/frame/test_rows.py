@@ -200,7 +200,8 @@ def ordered(*categories):
             "the targets are",
         ),
         (lambda: [table(a=[1]), None], "item 1 is of type NoneType"),
-        (lambda: table(a=[1]), "not one TensorFrame"),
+        (lambda: 3, "not one int"),
+        (lambda: [table("y", y=[-1, 1]), table("y", y=[1, None])], "label -1 and the other gaps"),
         (list, "no frames"),
     ],
 )
@@ -231,3 +232,35 @@ def test_equal_is_exact_and_takes_nan_for_nan():
 
 def test_a_comparison_with_a_column_selects_rows():
     assert column(full()[full()["size"] > 2], "size") == [4.5, 3.0]
+
+
+def test_slices_of_dense_frames_are_views_of_the_same_rows():
+    frame, bounds = by_hand(4).select(["n1", "n2", "c1"]), (None, -9, -2, 0, 1, 4, 9, 2**63 - 1)
+    numbers = frame.feat_dict[stype.numerical].raw
+    for index in itertools.starmap(slice, itertools.product(bounds, bounds)):
+        taken, rows = frame[index], list(range(4))[index]
+        assert (len(taken), taken.y.tolist(), taken.schema) == (len(rows), rows, frame.schema)
+        assert torch.equal(taken.feat_dict[stype.numerical].raw, numbers[rows])
+    assert frame[1:].feat_dict[stype.numerical].raw.data_ptr() == numbers[1:].data_ptr()
+    with pytest.raises(IndexingError, match="does not select rows"):
+        frame[0.5:]
+
+
+@pytest.mark.parametrize("wrap", [Tensor, torch.tensor])
+def test_a_slice_follows_replaced_parts(wrap):
+    frame = table("y", a=[1, 2], y=["p", "q"])
+    frame.y = wrap([0.5, 1.5])
+    assert frame[1:].to_table() == {"a": [2], "y": [1.5]}
+    frame.feat_dict[stype.numerical] = wrap([[3.0], [4.0]])
+    assert frame[:1].to_table() == {"a": [3], "y": [0.5]}
+
+
+def test_cat_serves_as_a_collate_function():
+    batches = DataLoader(by_hand(), batch_size=4, collate_fn=TensorFrame.cat)
+    assert [batch.y.tolist() for batch in batches] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+
+def test_cat_joins_integer_labels_whichever_each_frame_has():
+    both = TensorFrame.cat([table("y", a=[1, 2], y=[7, 2]), table("y", a=[3, 4], y=[0, 7])])
+    assert both.y.tolist() == [7, 2, 0, 7]
+    assert (both.schema["y"].categories, both.schema["y"].counts) == ((0, 2, 7), (1, 1, 2))

@@ -198,3 +198,16 @@ def test_to_table_says_why_it_cannot(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match="polars is not installed"):
         tf.to_table("polars")
+
+
+@pytest.mark.parametrize("backend", ["pandas", "polars", "pyarrow", "dict"])
+@pytest.mark.parametrize("large", [2**62 + 1, 2**63 + 1])
+def test_large_codes_beside_gaps_and_an_empty_name_survive_decoding(backend, large):
+    frame = from_table({"": [large, None, large + 1]}, stypes={"": "categorical"})
+    assert frame.schema[""].categories == (large, large + 1)
+    assert column(from_table(frame.to_table(backend), schema=frame.schema), "") == [0, -1, 1]
+
+
+def test_text_for_a_column_that_was_all_gaps_names_the_cure():
+    with pytest.raises(ValueError, match=r"all gaps.*stypes=\{'x': 'categorical'\}"):
+        encoded(["a"], schema=from_table({"x": [None]}).schema)

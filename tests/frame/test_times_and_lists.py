@@ -163,3 +163,26 @@ def test_embeddings_of_different_widths_keep_their_own():
     assert (tf.feat_dict[stype.embedding].shape, tf["a"].shape) == ((1, 2, 3), (1, 1, 1))
     assert (tf.to_table(), tf.to_tensor().tolist()) == (data, [[1, 2, 3, 4]])
     assert tf.select(["a"]).equal(TensorFrame.from_table({"a": [[1.0]]}))
+
+
+@every_library
+def test_dates_in_digits_are_read_without_their_leading_zero_and_beside_gaps(make):
+    assert encoded([1122024, 11022024], ("timestamp", "%d%m%Y"), make) == [
+        fields(2024, 12, 1),
+        fields(2024, 2, 11),
+    ]
+    times = encoded([202401021230, None], ("timestamp", "%Y%m%d%H%M"), make)
+    assert times == [fields(2024, 1, 2, 12, 30), [-1] * 7]
+
+
+def test_a_zone_may_follow_a_space():
+    assert encoded(["2024-01-01 13:00:00 +0900"], "timestamp") == [fields(2024, 1, 1, 4)]
+
+
+def test_dates_and_times_without_a_zone_go_together():
+    noon, midnight = dt.datetime(2024, 1, 2, 12), dt.datetime(2024, 1, 1)
+    dates = TensorFrame.from_table(pl.DataFrame({"x": [midnight.date()]}))
+    assert dates.equal(TensorFrame.from_table(pd.DataFrame({"x": [midnight]})))
+    assert TensorFrame.from_table({"x": [noon]}, schema=dates.schema).to_table() == {"x": [noon]}
+    both = TensorFrame.cat([dates, TensorFrame.from_table({"x": [noon]})])
+    assert both.to_table("dict") == {"x": [midnight, noon]}

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from toro._errors import IndexingError, blend
-from toro._frame.failures import bad_value, no_such_column
+from toro._frame.failures import bad_key, bad_value, no_such_column
 from toro._frame.ragged import Ragged, columns_of
 from toro._frame.schema import Schema
 from toro._frame.stypes import stype
@@ -26,9 +25,7 @@ def names_of(frame: TensorFrame) -> list[str]:
 def locate(schema: Schema, name: str) -> tuple[stype, int]:
     """The block that has the column, and its place there."""
     if schema.target is not None and name == schema.target:
-        raise blend(IndexingError, KeyError, ValueError)(
-            f"{name!r} is the target, not a feature. It is in .y."
-        )
+        raise bad_key(f"{name!r} is the target, not a feature. It is in .y.")
     if not isinstance(name, str) or name not in schema._places:
         raise no_such_column("TensorFrame", name, schema._places)
     return schema._places[name]

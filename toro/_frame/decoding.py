@@ -66,6 +66,7 @@ def _categories(column: Column, codes: Array) -> Any:
 def _instants(fields: Array, unit: str | None) -> Any:
     year, month, day, _, hour, minute, second = fields.T
     days = ((year - 1970) * 12 + month).astype("M8[M]").astype("M8[D]") + day.astype("m8[D]")
-    return _masked(
-        days if unit == "date" else days + (hour * 3600 + minute * 60 + second).astype("m8[s]"), month < 0
-    )
+    seconds = hour * 3600 + minute * 60 + second
+    # A schema that was made of dates encodes times as well.
+    are_dates = unit == "date" and not (seconds > 0).any()
+    return _masked(days if are_dates else days + seconds.astype("m8[s]"), month < 0)

@@ -7,6 +7,17 @@ from collections.abc import Collection
 from toro._errors import DTypeError, IndexingError, ShapeError, ToroError, blend
 
 
+class _Missing(KeyError):
+    """A `KeyError` whose message is not shown in quotes."""
+
+    __str__ = Exception.__str__
+
+
+def bad_key(message: str) -> ToroError:
+    """It is a `KeyError`, as in pandas, and a `ValueError`, as in pytorch-frame."""
+    return blend(IndexingError, _Missing, ValueError)(message)
+
+
 def bad_value(message: str) -> ToroError:
     return blend(ToroError, ValueError)(message)
 
@@ -29,10 +40,9 @@ def bad_column(name: str, fault: str) -> ToroError:
 
 
 def no_such_column(operation: str, name: object, names: Collection[str]) -> ToroError:
-    """It is a `KeyError`, as in pandas, and a `ValueError`, as in pytorch-frame."""
     from toro._storage.failures import listing
 
-    return blend(IndexingError, KeyError, ValueError)(
+    return bad_key(
         f"{operation}: there is no column {name!r}.{suggestion(str(name), names)}"
         f" There are: {listing(names) or 'none'}."
     )

@@ -12,7 +12,7 @@ from toro._devices import DeviceLike
 from toro._frame import ragged
 from toro._frame.failures import bad_value
 from toro._frame.ragged import Ragged
-from toro._frame.rows import resolve, shuffled, take
+from toro._frame.rows import dense_run, resolve, shuffled, take
 from toro._frame.stypes import stype
 from toro._frame.validation import validate
 from toro._storage.aliases import PathLike, Source
@@ -192,7 +192,7 @@ class TensorFrame:
         return cat(frames, TensorFrame)
 
     def equal(self, other: object) -> bool:
-        """Whether names, vocabularies, dtypes and values are exactly the same. NaN equals NaN."""
+        """Whether names, the meaning of codes, dtypes and values are exactly the same. NaN equals NaN."""
         from toro._frame.joining import equal
 
         return isinstance(other, TensorFrame) and equal(self, other)
@@ -204,6 +204,14 @@ class TensorFrame:
                 "to: a frame's columns differ in dtype, so give a device. from_table takes dtype=."
             )
         return self._mapped(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
+
+    def cpu(self) -> TensorFrame:
+        """`to("cpu")`."""
+        return self.to("cpu")
+
+    def cuda(self, device: DeviceLike | None = None, non_blocking: bool = False) -> TensorFrame:
+        """The frame on a CUDA device, by default the current one."""
+        return self._mapped(lambda tensor: tensor.cuda(device, non_blocking))
 
     def pin_memory(self) -> TensorFrame:
         """The frame in pinned memory. `DataLoader(pin_memory=True)` calls this."""
@@ -234,6 +242,8 @@ class TensorFrame:
 
     def __getitem__(self, index: Any) -> Any:
         """Rows by int, slice, list, mask or index tensor; a column by name; a frame by a list of names."""
+        if type(index) is slice and (run := dense_run(self, index)) is not None:
+            return run
         if isinstance(index, str):
             return self.get_col_feat(index)
         if type(index) is list and index and isinstance(index[0], str):

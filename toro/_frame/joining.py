@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from toro._frame.columns import names_of
 from toro._frame.failures import bad_dtype, bad_shape, bad_type, bad_value, sample
 from toro._frame.measuring import schema_of
 from toro._frame.ragged import Ragged, stacked
-from toro._frame.schema import Column
+from toro._frame.schema import Column, Schema
 from toro._frame.stypes import stype
 from toro._tensor.base import wrap_one
 
@@ -24,9 +25,10 @@ _CURE = "Encode the tables with one schema: from_table(table, schema=first.schem
 
 
 def cat(frames: Iterable[TensorFrame], cls: type[TensorFrame]) -> TensorFrame:
-    if isinstance(frames, cls) or not isinstance(frames, Iterable):
+    if not isinstance(frames, Iterable):
         raise bad_type(f"cat takes a list of frames, not one {type(frames).__name__}.")
-    frames = list(frames)
+    # A DataLoader hands its `collate_fn` the batch as one frame.
+    frames = [frames] if isinstance(frames, cls) else list(frames)
     if not frames:
         raise bad_value("cat: there are no frames, so the columns are unknown.")
     for i, frame in enumerate(frames):
@@ -40,13 +42,21 @@ def cat(frames: Iterable[TensorFrame], cls: type[TensorFrame]) -> TensorFrame:
     }
     y = None if first.y is None else _joined([frame.y for frame in frames], "the targets")
     joined = first._like(first.schema, feats, y, sum(map(len, frames)))
-    if any(
-        frame.schema._columns != first.schema._columns
-        for frame in frames
-        if frame._schema is not first._schema
-    ):
-        joined._schema = schema_of(joined, first.schema, afresh=True)
+    schemas = [frame.schema for frame in frames]
+    if any(schema._columns != first.schema._columns for schema in schemas if schema is not first._schema):
+        joined._schema = schema_of(joined, _with_all_labels(schemas), afresh=True)
     return joined
+
+
+def _with_all_labels(schemas: list[Schema]) -> Schema:
+    """The first schema. If its target's labels are stored as they are, it gains those of the others."""
+    first, target = schemas[0], schemas[0].target
+    if target is None or not first[target].verbatim:
+        return first
+    targets = [schema[target] for schema in schemas if schema.target == target and schema[target].verbatim]
+    labels = tuple(sorted({label for column in targets for label in column.categories or ()}))
+    columns = {**first, target: dataclasses.replace(first[target], categories=labels)}
+    return Schema(columns.values(), target, first.dtype)
 
 
 def _aligned(frame: TensorFrame, first: TensorFrame, i: int) -> TensorFrame:
@@ -74,7 +84,12 @@ def _difference(ours: Column, theirs: Column) -> str | None:
     """Why equal values of two columns would not mean the same."""
     if ours.stype is not theirs.stype:
         return f"it is {ours.stype} and {theirs.stype}"
-    if ours.categories != theirs.categories or ours.verbatim != theirs.verbatim:
+    if ours.verbatim and theirs.verbatim:
+        # Labels that are stored as they are mean the same in any frame, except that -1 may be a gap.
+        for one, other in ((ours, theirs), (theirs, ours)):
+            if -1 in (one.categories or ()) and other.missing:
+                return "one has the label -1 and the other gaps, which are -1 too"
+    elif ours.categories != theirs.categories or ours.verbatim != theirs.verbatim:
         if ours.categories is None or theirs.categories is None:
             return "only one has a vocabulary"
         shared = set(ours.categories) & set(theirs.categories)
@@ -83,7 +98,8 @@ def _difference(ours: Column, theirs: Column) -> str | None:
     if ours.stype is stype.embedding and ours.width != theirs.width:
         return f"its vectors have {ours.width} and {theirs.width} values"
     units = {ours.unit, theirs.unit} - {None}
-    if len(units) > 1:
+    # A date is a time without a zone, and pandas has no other dtype for it.
+    if len(units) > 1 and units != {"date", "naive"}:
         return f"its units are {ours.unit!r} and {theirs.unit!r}"
     return None
 

@@ -42,6 +42,8 @@ RAGGED = frozenset({stype.multicategorical, stype.sequence_numerical})
 CODED = frozenset({stype.categorical, stype.multicategorical})
 FLOATING = frozenset({stype.numerical, stype.sequence_numerical, stype.embedding})
 TIME_FIELDS = 7
+# Every selection of rows asks for its target's type, and an enum is slow to look up its members.
+_NUMBERS, _LABELS, _VECTORS = stype.numerical, stype.categorical, stype.embedding
 
 
 def as_stype(given: Any) -> stype:
@@ -55,6 +57,6 @@ def as_stype(given: Any) -> stype:
 
 
 def target_stype(y: torch.Tensor) -> stype:
-    if y.dim() > 1:
-        return stype.embedding
-    return stype.numerical if y.is_floating_point() else stype.categorical
+    if y.ndim > 1:
+        return _VECTORS
+    return _NUMBERS if y.dtype.is_floating_point else _LABELS

@@ -15,7 +15,7 @@ from toro._frame.measuring import Cells, measured
 from toro._frame.ragged import assemble, side_by_side
 from toro._frame.schema import Column, Schema
 from toro._frame.stypes import CODED, FLOATING, RAGGED, TIME_FIELDS, stype
-from toro._frame.tables import declaring, layout_damage, text_damage
+from toro._frame.tables import declaring, layout_damage, row_damage, text_damage
 from toro._frame.tables.arrays import Arrow
 from toro._frame.tables.categories import encode_categories
 from toro._frame.tables.lists import encode_sequences, encode_tags, encode_vectors
@@ -102,7 +102,13 @@ def _inspected(
     # A table that has all of a schema's features has its header right, and its other columns do not matter.
     is_whole = schema is not None and all(name in names for name in schema if name != schema.target)
     wanted = schema if is_whole and schema is not None else set(names)
-    pairs = [(name, to_arrow(name, values)) for name, values in source.columns if name in wanted]
+    pairs, trusted = [], set(given)
+    for name, values in source.columns:
+        if name in wanted:
+            array, is_categorical = to_arrow(name, values, _known(name, given, schema))
+            pairs.append((name, array))
+            if is_categorical:
+                trusted.add(name)
     if not is_whole:
         layout_damage.refuse_bad_header(pairs, source.index, given)
     for name, count in Counter(name for name, _ in pairs).items():
@@ -113,11 +119,17 @@ def _inspected(
         columns = declaring.from_dtypes(arrays, given, job.target)
     else:
         columns = declaring.from_schema(names, given, schema)
-    layout_damage.check_rows(arrays, source.rows, given, job)
+    row_damage.check_rows(arrays, source.rows, given, job)
     if schema is None:
-        layout_damage.warn_of_shifted_columns(arrays, source.index, job)
-        text_damage.refuse_numbers_in_text({name: array for name, array in pairs if name not in given})
+        layout_damage.warn_of_odd_columns(arrays, source.index, given, job)
+        text_damage.refuse_numbers_in_text({name: array for name, array in pairs if name not in trusted})
     return columns, arrays
+
+
+def _known(name: str, given: dict[str, Column], schema: Schema | None) -> Column | None:
+    """What is said of a column, of which a format counts first."""
+    records = [known[name] for known in (given, schema or {}) if name in known]
+    return max(records, key=lambda column: column.format is not None, default=None)
 
 
 def _dtype(kind: stype, job: Job) -> Any:

@@ -1,30 +1,24 @@
-"""Signs that a reader misjudged a file's layout: its delimiter, where its header is, where its data ends."""
+"""Signs that a reader misjudged a file's layout: its delimiter, or where its header is."""
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
-from toro._frame.failures import bad_column, bad_value, sample
-from toro._frame.measuring import Array
-from toro._frame.tables.arrays import Arrow, distinct, gaps, is_blank, is_number, is_text, tally, value_type
+from toro._frame.failures import bad_column, sample
+from toro._frame.tables.arrays import Arrow, is_blank, is_number, is_text, value_type
 from toro._frame.tables.notes import Job, entry, reader_option
-from toro._frame.tables.spelling import spelled_number
+from toro._frame.tables.spelling import plain_number, spelled_number
 from toro._frame.tables.text_damage import numbers_among
 
 _HEAD = 100
 # What pandas, polars and DuckDB call a column whose heading is empty.
 _NAMELESS = re.compile(r"\s*|Unnamed: \d+|_duplicated_\d+")
 _NUMBERED = re.compile(r"column_?\d+|C\d+|_\d+")
-_TOTAL = re.compile(
-    r"((grand|sub)[ -]?)?(totals?|totaal|totale|sum|summe|gesamt|合計|合计|итого)\W*", re.IGNORECASE
-)
 
 
 def refuse_bad_header(columns: list[tuple[str, Arrow]], index: Any, declared: Collection[str]) -> None:
@@ -61,6 +55,12 @@ def _head(array: Arrow) -> list[str]:
 
 def _refuse_unsplit(name: str, array: Arrow, is_lone: bool) -> None:
     texts = _head(array) if is_lone or re.search(r"[;\t|]", name) else []
+    if is_lone and _are_spaced_fields(name, texts):
+        raise bad_column(
+            name,
+            f"seems to be whole lines that were not split at spaces: it holds {sample(texts[0])}. Read the file with"
+            f" {reader_option('spaces')}. If the table is right, pass {entry(name, 'categorical')}.",
+        )
     for mark in ";\t|,":
         marked = [text for text in texts if mark in text]
         usual, times = Counter(text.count(mark) for text in marked).most_common(1)[0] if marked else (0, 0)
@@ -84,9 +84,27 @@ def _refuse_unsplit(name: str, array: Arrow, is_lone: bool) -> None:
             )
 
 
+def _are_spaced_fields(name: str, texts: list[str]) -> bool:
+    """Whether each text has a word for each of the name's, and they hold measurements, as no prose does."""
+    width, lines = len(name.split()), [text.split() for text in texts]
+    if width < 2 or re.search(r"[;\t|,]", name) or not lines or any(len(line) != width for line in lines):
+        return False
+    numbers = [field for field in zip(*lines, strict=True) if None not in map(plain_number, field)]
+    return len(numbers) == width or (width > 2 and any("." in text for field in numbers for text in field))
+
+
+def _is_year(value: Any) -> bool:
+    """A header of years, taken for data, leaves its columns numerical."""
+    return (
+        isinstance(value, (int, float, np.number))
+        and 1800 <= float(value) <= 2100
+        and float(value).is_integer()
+    )
+
+
 def _lost_its_name(name: str, array: Arrow) -> bool:
     if _NAMELESS.fullmatch(name):
-        return is_text(value_type(array))
+        return is_text(value_type(array)) or _is_year(array.drop_null()[0].as_py())
     return bool(_NUMBERED.fullmatch(name)) and _heading_over_numbers(_head(array)) is not None
 
 
@@ -101,9 +119,14 @@ def _index_texts(index: Any) -> list[list[str]]:
     return [texts for level in levels if (texts := [value for value in level if isinstance(value, str)])]
 
 
-def _heading_in_index(index: Any, arrays: list[Arrow]) -> str | None:
+def _heading_in_index(index: Any, arrays: list[Arrow]) -> Any:
     levels = _index_texts(index)
     if not levels:
+        return None
+    if index.nlevels > 1 and _is_year(index[0][-1]) and arrays[0][0].as_py() == index[0][-1] + 1:
+        return levels[0][0]
+    # A header among the data makes text of every column that is not named after a year.
+    if not all(is_text(value_type(a)) or is_blank(a) or _is_year(a[0].as_py()) for a in arrays):
         return None
     columns = [*levels, *filter(None, map(_head, arrays))]
     # With no numbers to go by, a header is a first row whose every value is unique, where others repeat.
@@ -113,9 +136,21 @@ def _heading_in_index(index: Any, arrays: list[Arrow]) -> str | None:
     return next(filter(None, map(_heading_over_numbers, columns)), None)
 
 
-def warn_of_shifted_columns(arrays: dict[str, Arrow], index: Any, job: Job) -> None:
+def warn_of_odd_columns(arrays: dict[str, Arrow], index: Any, declared: Collection[str], job: Job) -> None:
+    """Warn of a column with no heading, and of columns that a trailing delimiter has shifted."""
+    nameless = [
+        n for n, a in arrays.items() if _NAMELESS.fullmatch(n) and n not in declared and not is_blank(a)
+    ]
+    if nameless:
+        job.warn(
+            nameless[0],
+            "has no heading, so it may be the row labels, or lie under a title. Drop it, skip the title with"
+            f" {reader_option('title')}, or declare it in stypes=.",
+        )
     *others, last = arrays or [""]
-    if len(others) > 1 and is_blank(arrays[last]) and (levels := _index_texts(index)):
+    # read_csv gives an empty column the dtype float.
+    is_empty = len(others) > 1 and is_blank(arrays[last]) and is_number(arrays[last].type)
+    if is_empty and (levels := _index_texts(index)):
         job.warn(
             last,
             f"is empty, and the index holds text such as {sample(levels[0][0])}. If the file's rows end in a"
@@ -130,72 +165,3 @@ def _heading_over_numbers(texts: list[str]) -> str | None:
         if start and len(texts) > start + 1 and numbers_among(Counter(texts[start:]))
         else None
     )
-
-
-def check_rows(arrays: dict[str, Arrow], rows: int, declared: Collection[str], job: Job) -> None:
-    """Warn of empty rows, a footnote and row numbers, and refuse a row of totals."""
-    if not arrays or not rows:
-        return
-    first, last = next(iter(arrays)), rows - 1
-    if job.is_fitting and _NAMELESS.fullmatch(first) and first not in declared:
-        job.warn(first, "has no heading, so it may be the row labels. Drop it, or declare it in stypes=.")
-    if all(array.null_count or is_text(value_type(array)) for array in arrays.values()):
-        empty = np.ones(rows, bool)
-        for array in arrays.values():
-            if empty.any():
-                empty &= _empty_cells(array)
-        # In a narrow table, a row can be all gaps by chance.
-        if empty.any() and len(arrays) > 2:
-            job.warnings.append(
-                f"{empty.sum():,} of the {rows:,} rows, first row {empty.argmax()}, are empty, and stay as rows of"
-                ' missing values. Drop them with dropna(how="all") (pandas) or'
-                " filter(~pl.all_horizontal(pl.all().is_null())) (polars)."
-            )
-        last -= int(empty[::-1].argmin())
-    _check_last_row(arrays, last, rows, declared, job)
-
-
-def _empty_cells(array: Arrow) -> Array:
-    if not is_text(value_type(array)):
-        return gaps(array)
-    texts, places = distinct(array)
-    is_empty = pc.equal(pc.utf8_trim_whitespace(texts), "").to_numpy(zero_copy_only=False)
-    return np.append(is_empty, True).take(places)
-
-
-def _check_last_row(
-    arrays: dict[str, Arrow], last: int, rows: int, declared: Collection[str], job: Job
-) -> None:
-    if last < 2:
-        return
-    texts = {
-        name: a[last].as_py() for name, a in arrays.items() if is_text(value_type(a)) and a[last].is_valid
-    }
-    label = next((name for name, text in texts.items() if _TOTAL.fullmatch(text.strip())), None)
-    sums = [
-        _is_sum(array, last) for array in arrays.values() if is_number(array.type) and array[last].is_valid
-    ]
-    cure = f"Drop it with {reader_option('footer', rows - last)}."
-    if label is not None and label not in declared:
-        fault = f"holds {sample(texts[label])} in row {last}, which"
-        if any(sums):
-            raise bad_value(f"from_table: column {label!r} {fault} sums up the rows above it. {cure}")
-        if tally(arrays[label])[texts[label]] == 1:
-            job.warn(
-                label, f"{fault} may be a total. {cure} If it is data, pass {entry(label, 'categorical')}."
-            )
-    elif label is None and last > 3 and len(sums) > 1 and all(sums):
-        job.warnings.append(
-            f"each number in row {last} is the sum of those above it, so it may be a total. {cure}"
-        )
-    elif len(arrays) > 2 and sum(array[last].is_valid for array in arrays.values()) == 1:
-        name = next(iter(arrays))
-        if name in texts and name not in declared and " " in texts[name].strip():
-            job.warn(
-                name, f"holds {sample(texts[name])} in row {last}, alone, so it may be a footnote. {cure}"
-            )
-
-
-def _is_sum(array: Arrow, last: int) -> bool:
-    total = float(array[last].as_py())
-    return total != 0 and math.isclose(total, float(pc.sum(array[:last]).as_py() or 0), rel_tol=1e-4)

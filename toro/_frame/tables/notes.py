@@ -8,6 +8,7 @@ from typing import Any
 _OPTIONS = {
     "gaps": ("na_values={}", "null_values={}"),
     "separator": ("sep={}", "separator={}"),
+    "spaces": ('sep=r"\\s+"', 'separator=" "'),
     "lines": ('lineterminator="\\r"', 'eol_char="\\r"'),
     "decimal": ('decimal=","', "decimal_comma=True"),
     "title": ("skiprows=", "skip_rows="),

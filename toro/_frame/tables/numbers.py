@@ -13,7 +13,7 @@ from toro._frame.measuring import Array, Cells
 from toro._frame.schema import Column
 from toro._frame.tables.arrays import Arrow, distinct, is_blank, is_number, is_text, plain, tally, value_type
 from toro._frame.tables.notes import Job, entry
-from toro._frame.tables.spelling import is_gap, plain_number, spelled_number
+from toro._frame.tables.spelling import SCALES, is_gap, plain_number, spelled_number
 
 
 def encode_numbers(column: Column, array: Arrow, job: Job) -> tuple[Column, Cells]:
@@ -76,23 +76,24 @@ def _parsed(column: Column, array: Arrow, job: Job) -> tuple[Column, Array]:
             number = plain_number(text)
         elif spelled := spelled_number(text):
             number = spelled.values.get(column.format)
-            units.setdefault(spelled.unit, text)
+            if spelled.unit or number:
+                units.setdefault(spelled.unit, text)
         else:
             number = None
         if number is None:
             raise _not_a_number(column, text)
         numbers[text] = number
-    units.pop("", None)
+    if SCALES.isdisjoint([*units, column.unit]):
+        units.pop("", None)
     if len(units) > 1:
         first, second, *_ = map(sample, units.values())
         raise bad_column(column.name, f"mixes units, as in {first} and {second}. Convert it to one.")
     unit = next(iter(units), None)
     if job.is_fitting:
         column = dataclasses.replace(column, unit=unit)
-    elif unit is not None and column.unit not in (None, unit):
-        raise bad_column(
-            column.name, f"holds {sample(units[unit])}, and the schema's unit is {column.unit!r}."
-        )
+    elif unit is not None and unit != column.unit and (column.unit or unit in SCALES):
+        theirs = "the schema has no unit" if column.unit is None else f"the schema's unit is {column.unit!r}"
+        raise bad_column(column.name, f"holds {sample(units[unit])}, and {theirs}.")
     texts, places = distinct(array)
     return column, np.array([*(numbers.get(text, math.nan) for text in texts.to_pylist()), math.nan])[places]
 
@@ -101,6 +102,8 @@ def _not_a_number(column: Column, text: str) -> Exception:
     spelled = spelled_number(text)
     if spelled is None:
         cure = "Correct it, or have the reader take it as missing."
+        if column.missing and column.mean is None:
+            cure = f"It was all gaps in the schema's table, so encode that with {entry(column.name, 'categorical')}."
     else:
         cure = f"Give its decimal mark: {' or '.join(entry(column.name, ('numerical', m)) for m in spelled.values)}."
     mark = "" if column.format is None else f" with the decimal mark {column.format!r}"

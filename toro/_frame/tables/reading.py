@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import decimal
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,13 +15,16 @@ import pyarrow.compute as pc
 import torch
 
 from toro._errors import ToroError
-from toro._frame.failures import bad_column, bad_shape, bad_type, sample
+from toro._frame.failures import bad_column, bad_shape, bad_type, bad_value, sample
 from toro._frame.measuring import on_host
+from toro._frame.schema import Column
 from toro._frame.tables.arrays import Arrow, is_text
+from toro._frame.tables.notes import entry
 from toro._tensor.base import unwrap
 
 # pyarrow keeps a pandas index that has no name in such a column.
 _INDEX = re.compile(r"__index_level_\d+__")
+_NUMBERS = (int, float, np.number, decimal.Decimal)
 _UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
@@ -71,20 +75,33 @@ def _from_mapping(table: Mapping[Any, Any]) -> Source:
             raise bad_shape(
                 f"from_table: column {name!r} has {len(values):,} rows, and {first!r} has {rows:,}."
             )
+    indexes = [(name, v.index) for name, v in columns if nw.dependencies.is_pandas_series(v)]
+    for name, index in indexes:
+        if not index.equals(indexes[0][1]):
+            raise bad_value(
+                f"from_table: the series {indexes[0][0]!r} and {name!r} have different indexes. To match their rows"
+                " by label, pass pd.DataFrame(table); by position, give each one's to_numpy()."
+            )
     return Source(columns, "dict", len(columns[0][1]) if columns else 0)
 
 
-def to_arrow(name: str, values: Any) -> Arrow:
-    """One contiguous array, in which NaN is null and text is a dictionary."""
+def to_arrow(name: str, values: Any, known: Column | None) -> tuple[Arrow, bool]:
+    """One contiguous array, in which NaN is null and text is a dictionary, and whether its dtype is categorical.
+
+    `known` is the column's declaration, or its record in a schema.
+    """
+    # A number's own decimal point must not be read by a declared decimal mark.
+    may_mix = known is not None and known.format is None
     try:
-        return normalised(_converted(name, values))
+        array = _converted(name, values, may_mix)
+        return normalised(array), pa.types.is_dictionary(array.type)
     except ToroError:
         raise
     except _UNCONVERTIBLE as error:
         raise bad_column(name, f"cannot be converted: {error}") from error
 
 
-def _converted(name: str, values: Any) -> Arrow:
+def _converted(name: str, values: Any, may_mix: bool = False) -> Arrow:
     if isinstance(values, (pa.Array, pa.ChunkedArray)):
         return values
     if isinstance(values, torch.Tensor):
@@ -107,17 +124,19 @@ def _converted(name: str, values: Any) -> Arrow:
         values = pandas.Series(values)
     series = nw.from_native(values, series_only=True, pass_through=True)
     if not isinstance(series, nw.Series):
-        return _from_objects(name, values if isinstance(values, (list, np.ndarray)) else list(values))
+        return _from_objects(
+            name, values if isinstance(values, (list, np.ndarray)) else list(values), may_mix
+        )
     native = series.to_native()
     if series.implementation.is_pandas_like():
         if native.dtype == object:
-            return _from_objects(name, native.to_numpy())
+            return _from_objects(name, native.to_numpy(), may_mix)
         if hasattr(native, "sparse"):
             return _converted(name, native.sparse.to_dense())
         if hasattr(native, "cat") and native.cat.categories.dtype.name.startswith(("interval", "period")):
             return _converted(name, native.cat.rename_categories(str))
     elif series.dtype == nw.Object:
-        return _from_objects(name, series.to_list())
+        return _from_objects(name, series.to_list(), may_mix)
     elif isinstance(series.dtype, nw.Enum):
         # Not every release of polars tells Arrow that the order is declared.
         categories = pa.array(series.dtype.categories, pa.large_string())
@@ -126,7 +145,7 @@ def _converted(name: str, values: Any) -> Arrow:
     return series.to_arrow()
 
 
-def _from_objects(name: str, values: Any) -> Arrow:
+def _from_objects(name: str, values: Any, may_mix: bool) -> Arrow:
     try:
         array = pa.array(values, from_pandas=True)
         if is_text(array.type):
@@ -135,15 +154,25 @@ def _from_objects(name: str, values: Any) -> Arrow:
         pass
     # Arrow would cut a time down to a date, or read True as 1.0, to fit the values that came first.
     kinds = dict(_kinds(values))
+    is_spreadsheet = kinds.keys() == {"numbers", "text"}
+    if is_spreadsheet and may_mix:
+        return pa.array([_as_text(value) for value in values], from_pandas=True)
     if len(kinds) > 1:
         first, second, *_ = (f"{kind}, such as {sample(value)}" for kind, value in kinds.items())
-        raise bad_column(
-            name,
-            f"mixes {first}, with {second}. Give it one type; in pandas' read_csv, with low_memory=False.",
-        )
+        cure = f", or pass {entry(name, 'numerical')} or {entry(name, 'categorical')}" * is_spreadsheet
+        raise bad_column(name, f"mixes {first}, with {second}. Give it one type{cure}.")
     if "lists" in kinds:
         values = [_as_list(value) for value in values]
-    return pa.array(values, from_pandas=True)
+    try:
+        return pa.array(values, from_pandas=True)
+    except OverflowError:  # hashes and identifiers fill all 64 bits
+        return pa.array(values, pa.uint64(), from_pandas=True)
+
+
+def _as_text(value: Any) -> Any:
+    if not isinstance(value, _NUMBERS) or value != value:
+        return value
+    return str(value).removesuffix(".0")
 
 
 def _kinds(values: Any) -> Iterator[tuple[str, Any]]:
@@ -164,7 +193,7 @@ def _kinds(values: Any) -> Iterator[tuple[str, Any]]:
 def _kind(value: Any) -> str:
     if isinstance(value, (bool, np.bool_)):
         return "booleans"
-    if isinstance(value, (int, float, np.number)):
+    if isinstance(value, _NUMBERS):
         return "numbers"
     if isinstance(value, (str, bytes)):
         return "text" if isinstance(value, str) else "bytes"

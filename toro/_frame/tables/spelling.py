@@ -14,6 +14,9 @@ _GAPS = {text.casefold() for text in BLANKS | MARKERS} | {
     *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
 }
 
+# Units that multiply a number, so that one without them is on another scale.
+SCALES = frozenset({"k", "K", "m", "M", "mn", "B", "bn", "T", "%", "‰", "thousand", "million", "billion"})
+
 _PLAIN = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)", re.ASCII | re.IGNORECASE)
 _SPELLED = re.compile(
     r"(?P<sign>[-+−]?)(?P<before>[A-Z]{0,2}[$€£¥₹]|(USD|EUR|GBP|CHF)(?=\s))?\s?(?P<inner>[-−]?)"

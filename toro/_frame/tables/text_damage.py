@@ -11,55 +11,20 @@ from toro._frame.failures import bad_column, sample
 from toro._frame.schema import Column
 from toro._frame.tables.arrays import Arrow, is_text, tally, value_type
 from toro._frame.tables.notes import Job, entry, reader_option
-from toro._frame.tables.spelling import MARKERS, Spelled, is_gap, plain_number, spelled_number
+from toro._frame.tables.spelling import MARKERS, SCALES, Spelled, is_gap, plain_number, spelled_number
 from toro._storage.failures import listing
 
 _NEARLY_ALL = 0.8
 _MANY = 1000
+# More distinct numbers than this are no list of grades, seats or ranks.
+_FEW = 30
 _CODE = re.compile(r"\+?[0-9]+")
-# Other letters that touch the digits make a code, as in 12A, 2nd or 4G.
-_UNITS = {
-    *(
-        "mm",
-        "cm",
-        "m",
-        "km",
-        "in",
-        "ft",
-        "mi",
-        "mg",
-        "g",
-        "kg",
-        "t",
-        "lb",
-        "lbs",
-        "oz",
-        "ml",
-        "mL",
-        "l",
-        "cc",
-    ),
-    *(
-        "ms",
-        "sec",
-        "min",
-        "h",
-        "hr",
-        "hrs",
-        "yr",
-        "yrs",
-        "k",
-        "kB",
-        "KB",
-        "MB",
-        "GB",
-        "TB",
-        "Hz",
-        "kHz",
-        "MHz",
-    ),
-    *("GHz", "kW", "kWh", "hp", "mph", "kph", "px", "sqft", "kcal", "bpm"),
-}
+_INITIALS = re.compile(r"[A-Z]{1,2}")
+# Other letters that touch a few digits make a code, as in 12A, 2nd or 4G.
+_UNITS = re.compile(
+    "[mck]?m|in|ft|mi|[mk]?g|t|lbs?|oz|m?l|mL|cc|ms|sec|min|h|[hy]rs?|k|[kKMGT]B|[kMG]?Hz|kWh?|hp|[mk]ph|px|sqft"
+    "|kcal|bpm"
+)
 
 
 def refuse_numbers_in_text(arrays: dict[str, Arrow]) -> None:
@@ -73,7 +38,7 @@ def refuse_numbers_in_text(arrays: dict[str, Arrow]) -> None:
 
 
 def _has_a_number(array: Arrow) -> bool:
-    if not is_text(value_type(array)) or array.type.ordered:
+    if not is_text(value_type(array)):
         return False
     return any(map(spelled_number, array.dictionary.to_pylist()))
 
@@ -83,13 +48,14 @@ def numbers_among(counts: dict[str, int]) -> dict[str, Spelled]:
     texts = [text for text in counts if not is_gap(text)]
     numbers = {text: spelled for text in texts if (spelled := spelled_number(text))}
     units = Counter(spelled.unit for spelled in numbers.values() if spelled.unit)
-    usual = units.most_common(1)[0][0] if units else ""
+    usual, times = units.most_common(1)[0] if units else ("", 0)
+    is_measure = times > _FEW and usual != "th"
     numbers = {
         text: spelled
         for text, spelled in numbers.items()
         if not spelled.unit.isalpha()
-        or spelled.unit in _UNITS
-        or (spelled.unit == usual and not spelled.is_attached)
+        or _UNITS.fullmatch(spelled.unit)
+        or (spelled.unit == usual and (is_measure or not spelled.is_attached))
     }
     by_row = sum(counts[text] for text in numbers) >= _NEARLY_ALL * sum(counts[text] for text in texts)
     return numbers if by_row or len(numbers) >= _NEARLY_ALL * len(texts) else {}
@@ -130,7 +96,13 @@ def _are_codes(numbers: dict[str, Spelled], tokens: list[str], strays: list[str]
     is_padded = sum(text != text.strip() for text in numbers) >= _NEARLY_ALL * len(numbers)
     # polars keeps a quoted empty cell as text, and its whole column too. Codes are told by their one length.
     has_gaps = any(map(str.strip, tokens)) or (bool(tokens) and not _are_even(numbers))
-    return not has_gaps and not is_padded and all(re.search(r"\d", text) for text in strays)
+    return not has_gaps and not is_padded and _go_with_codes(strays, len(numbers))
+
+
+def _go_with_codes(strays: list[str], numbers: int) -> bool:
+    """Whether the texts among `numbers` distinct digits are codes too: 5+, 85123A, or the chromosomes X and Y."""
+    words = [text for text in strays if not re.search(r"\d", text)]
+    return 5 * len(words) <= len(strays) or (numbers <= _FEW and all(map(_INITIALS.fullmatch, words)))
 
 
 def _are_even(texts: Iterable[str]) -> bool:
@@ -140,6 +112,9 @@ def _are_even(texts: Iterable[str]) -> bool:
 def _spelling_cure(name: str, numbers: dict[str, Spelled], example: str) -> str:
     units = list(dict.fromkeys(spelled.unit for spelled in numbers.values() if spelled.unit))
     marks = [mark for mark in ".," if all(mark in spelled.values for spelled in numbers.values())]
+    bare = [text for text, spelled in numbers.items() if not spelled.unit and any(spelled.values.values())]
+    if len(units) == 1 and units[0] in SCALES and bare:
+        return f"Some have the unit {units[0]!r} and some none, such as {sample(bare[0])}. Convert it to one."
     if len(units) > 1:
         return f"Its units differ: {listing(units)}. Convert it to one."
     if not marks:
@@ -186,13 +161,19 @@ def warn_of_odd_categories(column: Column, is_declared: bool, rows: int, job: Jo
             f"has the category {markers[0]!r}. If it is a gap, read the file with"
             f" {reader_option('gaps', markers)}. {keep}",
         )
-    if (
-        len(texts) >= _MANY
-        and 2 * len(texts) > rows
-        and not (_are_even(texts) and all(map(_CODE.fullmatch, texts)))
-    ):
+    if _are_too_many(texts, rows):
         job.warn(
             name,
             f"has {len(texts):,} categories in {rows:,} rows, such as {sample(texts[0])}. {keep} Otherwise drop"
             " it, or declare what it is.",
         )
+
+
+def _are_too_many(texts: list[str], rows: int) -> bool:
+    """Whether there are thousands of categories that hardly repeat, or that are numbers and not plain digits."""
+    if len(texts) < _MANY:
+        return False
+    if all(map(_CODE.fullmatch, texts)):
+        return 2 * len(texts) > rows and not _are_even(texts)
+    some = texts[:: len(texts) // _MANY]
+    return 2 * len(texts) > rows or 2 * sum(spelled_number(text) is not None for text in some) > len(some)

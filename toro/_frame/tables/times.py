@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import calendar
+import contextlib
 import dataclasses
 import datetime
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -27,7 +29,8 @@ _DAYS = [
     ),
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"),
 ]
-_FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")]
+_TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S %z", " %I:%M %p", " %I:%M:%S %p")
+_FORMATS = [day + time for day in _DAYS for time in _TIMES]
 _ZONE = r"[T ].*(Z|[-+]\d\d(:?\d\d)?)$"
 _NAT = np.iinfo(np.int64).min
 
@@ -41,7 +44,7 @@ def encode_times(column: Column, array: Arrow, job: Job) -> tuple[Column, Cells]
         instants = plain(array).to_numpy(zero_copy_only=False).astype("M8[s]")
         unit = "date" if pa.types.is_date(kind) else "naive" if kind.tz is None else "utc"
     elif is_text(kind) or (is_number(kind) and column.format is not None):
-        column, instants, unit = _parsed(column, array if is_text(kind) else plain(array).cast(pa.string()))
+        column, instants, unit = _parsed(column, array if is_text(kind) else _digits(plain(array)))
     else:
         raise bad_column(
             column.name,
@@ -56,6 +59,13 @@ def encode_times(column: Column, array: Arrow, job: Job) -> tuple[Column, Cells]
             column.name, f"has times {ours} a zone, and the schema's had {theirs}. Convert it to match."
         )
     return column, Cells(_fields(instants))
+
+
+def _digits(numbers: Arrow) -> Arrow:
+    # pandas turns integers with gaps into floats, and Arrow writes a large float with an exponent.
+    with contextlib.suppress(pa.ArrowInvalid):
+        numbers = numbers.cast(pa.int64())
+    return numbers.cast(pa.string())
 
 
 def _fields(instants: Array) -> Array:
@@ -111,9 +121,11 @@ def _from_iso(name: str, texts: list[str]) -> tuple[list[int], str] | None:
 
 def _moments(texts: list[str], form: str) -> Iterator[datetime.datetime]:
     """The texts as times, up to the first that is none. Arrow's parser would take 31 April for 1 May."""
+    # A reader drops the leading zero of 01122024, and strptime would then find day 11 and month 2.
+    width = len(form) + 2 * form.count("%Y") if re.fullmatch("(%[ymdHMS])(%[YymdHMS])*", form) else 0
     for text in texts:
         try:
-            yield datetime.datetime.strptime(text, form)
+            yield datetime.datetime.strptime(text.zfill(width), form)
         except ValueError:
             return
 

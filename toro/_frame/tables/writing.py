@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from toro._frame.frame import TensorFrame
 
 _BACKENDS = ("pandas", "polars", "pyarrow", "dict")
+_NULLABLE = {pa.int64(): "Int64", pa.uint64(): "UInt64"}
 
 
 def to_table(frame: TensorFrame, backend: Any) -> Any:
@@ -37,13 +38,29 @@ def to_table(frame: TensorFrame, backend: Any) -> Any:
     table = pa.table({column.name: _array(column, cells) for column, cells in columns})
     if backend == "dict":
         return table.to_pydict()
-    result = nw.from_arrow(table, backend=backend)
-    if backend == "polars":  # which keeps an order only in an Enum, and only of text
-        for column, _ in columns:
-            if column.ordered and column.stype is stype.categorical and isinstance(_example(column), str):
-                series = result.get_column(column.name).cast(nw.String)
-                result = result.with_columns(series.cast(nw.Enum(column.categories or ())))
-    return result.to_native()
+    if backend == "polars":
+        return _to_polars(table, [column for column, _ in columns])
+    return table if backend == "pyarrow" else _to_pandas(table)
+
+
+def _to_pandas(table: Any) -> Any:
+    result = table.to_pandas()
+    for name, values in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_integer(values.type) and values.null_count:  # floats would round large labels
+            result[name] = importlib.import_module("pandas").array(values.to_pylist(), _NULLABLE[values.type])
+    return result
+
+
+def _to_polars(table: Any, columns: list[Column]) -> Any:
+    result = nw.from_arrow(table, backend="polars")
+    for column, name in zip(columns, result.columns, strict=True):
+        # polars keeps an order only in an Enum, and only of text.
+        if column.ordered and column.stype is stype.categorical and isinstance(_example(column), str):
+            series = result.get_column(name).cast(nw.String)
+            result = result.with_columns(series.cast(nw.Enum(column.categories or ())))
+    native = result.to_native()
+    native.columns = table.column_names  # it makes up a name for an empty one
+    return native
 
 
 def _example(column: Column) -> Any:
@@ -56,7 +73,7 @@ def _array(column: Column, cells: Cells) -> Arrow:
         times = pa.array(values.data, mask=values.mask)
         return (
             times
-            if column.unit == "date"
+            if pa.types.is_date(times.type)
             else times.cast(pa.timestamp("us", "UTC" if column.unit == "utc" else None))
         )
     if column.stype not in CODED:
