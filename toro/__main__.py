@@ -17,8 +17,9 @@ from toro._storage.saving import parse_size, save_tree
 from toro._storage.shards import KEPT_OPEN
 from toro._storage.sources import open_source
 from toro._storage.tree import leaves
+from toro._table import printable
 from toro._weights.comparing import compare
-from toro._weights.inventory import as_json, printable, take_inventory
+from toro._weights.inventory import as_json, take_inventory
 
 _OK, _DIFFERENT, _USAGE, _BAD_FILE, _UNREACHABLE, _FAILED = range(6)
 _INTERRUPTED, _CLOSED_PIPE = 130, 141

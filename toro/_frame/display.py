@@ -13,8 +13,7 @@ from toro._frame.decoding import decoded, stored
 from toro._frame.measuring import Cells
 from toro._frame.schema import Column, Schema
 from toro._frame.stypes import CODED, stype
-from toro._table import Table
-from toro._weights.inventory import printable
+from toro._table import Table, printable
 
 if TYPE_CHECKING:
     from toro._frame.frame import TensorFrame

@@ -7,15 +7,9 @@ from collections.abc import Collection
 from toro._errors import DTypeError, IndexingError, ShapeError, ToroError, blend
 
 
-class _Missing(KeyError):
-    """A `KeyError` whose message is not shown in quotes."""
-
-    __str__ = Exception.__str__
-
-
 def bad_key(message: str) -> ToroError:
     """It is a `KeyError`, as in pandas, and a `ValueError`, as in pytorch-frame."""
-    return blend(IndexingError, _Missing, ValueError)(message)
+    return blend(IndexingError, KeyError, ValueError)(message)
 
 
 def bad_value(message: str) -> ToroError:

@@ -12,6 +12,7 @@ from toro._dtypes import short_name
 from toro._storage.archive import Archive, Stored, Unreadable
 from toro._storage.progress import human_size
 from toro._storage.tree import leaves
+from toro._table import printable
 
 _MOST_ROWS = 40
 
@@ -67,11 +68,6 @@ def take_inventory(archive: Archive) -> Inventory:
     return Inventory(
         archive.name, archive.format, files, tensors, others, archive.metadata, total, archive.checksums
     )
-
-
-def printable(text: str) -> str:
-    """`text` with control characters escaped, so that a file cannot drive the terminal."""
-    return text if text.isprintable() else repr(text)[1:-1]
 
 
 def render(inventory: Inventory, most_rows: int | None) -> str:
