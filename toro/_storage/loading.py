@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from toro._collector import collector_paused
 from toro._devices import DeviceLike, absent, as_device, is_present
 from toro._storage.archive import Stored, Unreadable
 from toro._storage.failures import format_error, listing
@@ -23,21 +22,9 @@ def load_tree(
     place = _present(device)
     if keys is not None:
         keys = [keys] if isinstance(keys, (str, int)) else list(keys)
-    with _collector_paused(), open_source(source, keys, verify=verify) as archive:
+    with collector_paused(), open_source(source, keys, verify=verify) as archive:
         tree: dict[Any, Any] = read_tree(archive.tree, archive.name, device=place, mmap=mmap, verify=verify)
         return tree
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Describing thousands of tensors sets off sweeps of the whole heap, which take a fifth of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def load_one(source: Any, key: str | None, device: DeviceLike | None) -> torch.Tensor:

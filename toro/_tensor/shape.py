@@ -23,7 +23,9 @@ class Reshaping(Base):
 
     def reshape(self, shape: Ints, *more: int) -> Tensor:
         """The same elements in another shape: a view if possible, else a copy. One size may be -1."""
-        return self._binary(Raw.reshape, (shape, *more) if more else shape)
+        # The function takes half the time of the method, but only a sequence.
+        reshape = ops.reshape if more or type(shape) is list or type(shape) is tuple else Raw.reshape
+        return self._binary(reshape, (shape, *more) if more else shape)
 
     def reshape_as(self, other: TensorLike) -> Tensor:
         """`reshape` to the shape of `other`."""
