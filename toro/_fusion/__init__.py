@@ -1,0 +1,1 @@
+"""Running a function of Tensors through torch.compile, and timing it."""

@@ -1,0 +1,111 @@
+"""What fusion knows of torch's private parts. The slow imports wait for first use."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import logging
+import re
+import traceback
+from types import CodeType
+from typing import Any, Final
+
+import torch
+
+TRACES_MATMUL: Final = torch.__version__ >= "2.14"
+_FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
+
+
+class QuietFakes(logging.Filter):
+    """A block in which torch's fake kernels do not log the traceback of each error that they raise."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR
+
+    def __enter__(self) -> None:
+        _FAKE_LOG.addFilter(self)
+
+    def __exit__(self, *exception: object) -> None:
+        _FAKE_LOG.removeFilter(self)
+
+
+def is_compilers(error: Exception) -> bool:
+    """Whether torch.compile raised `error` while it traced or compiled, and so before any of it ran."""
+    from torch._dynamo import exc
+
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    kinds = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
+    return isinstance(error, kinds) or "torch._dynamo.convert_frame" in modules
+
+
+def missing_cpp_compiler() -> str | None:
+    """Why the default backend cannot compile for the CPU, if it cannot."""
+    from torch._inductor import config, cpp_builder
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except (RuntimeError, OSError):
+        wanted = config.cpp.cxx if isinstance(config.cpp.cxx, (tuple, list)) else [config.cpp.cxx]
+        return f"there is no working C++ compiler (tried {', '.join(filter(None, wanted))})"
+    return None
+
+
+class _History(dict[str, Any]):
+    """What the compiler has seen of each input. Those whose names match count as having changed already."""
+
+    patterns: list[str]
+
+    def __missing__(self, name: str) -> Any:
+        from torch._dynamo import pgo
+
+        seen = self[name] = pgo.FrameStateSizeEntry()
+        if any(re.match(pattern, name) for pattern in self.patterns):
+            seen.scalar = pgo.auto_dynamic
+        return seen
+
+
+def varying_numbers(code: CodeType, patterns: list[str]) -> contextlib.AbstractContextManager[Any]:
+    """A block in which `code` compiles with the numbers at these names as inputs, and not as constants."""
+    from torch._dynamo import pgo
+
+    if not patterns:
+        return contextlib.nullcontext()
+    # The setting covers ints, and the history floats.
+    history = _History()
+    history.patterns = patterns
+    pgo.get_code_state()[pgo.CodeId.make(code)].automatic_dynamic = history  # type: ignore[assignment]
+    config: Any = torch.compiler.config
+    return config.patch(dynamic_sources=",".join(filter(None, [config.dynamic_sources, *patterns])))  # type: ignore[no-any-return]
+
+
+def let_vary(tensor: torch.Tensor, axis: int) -> None:
+    """Ask the compiler for code that takes any size on this axis of this very object."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
+def _is_matmul(step: Any) -> bool:
+    # 4 is the number of `@` among the binary operators.
+    return bool(step.opname == "BINARY_MATRIX_MULTIPLY" or (step.opname == "BINARY_OP" and step.arg == 4))
+
+
+def with_matmul_calls(code: CodeType) -> CodeType:
+    """A copy of `code`, and of the functions defined in it, that has `a.matmul(b)` for each `a @ b`."""
+    from torch._dynamo import bytecode_transformation as bytecode
+
+    def rewrite(steps: list[Any], options: dict[str, Any]) -> None:
+        options["co_names"] = tuple(dict.fromkeys([*options["co_names"], "matmul"]))
+        old, steps[:] = list(steps), []
+        for step in old:
+            if _is_matmul(step):
+                call = [*bytecode.create_rot_n(2), bytecode.create_instruction("LOAD_ATTR", argval="matmul")]
+                call += [*bytecode.create_rot_n(2), *bytecode.create_call_function(1, True)]
+                steps += bytecode.overwrite_instruction(step, call)
+            else:
+                steps.append(step)
+
+    constants = tuple(with_matmul_calls(x) if isinstance(x, CodeType) else x for x in code.co_consts)
+    if any(new is not old for new, old in zip(constants, code.co_consts, strict=True)):
+        code = code.replace(co_consts=constants)
+    if any(_is_matmul(step) for step in dis.get_instructions(code)):
+        return bytecode.transform_code_object(code, rewrite)[0]
+    return code

@@ -1,0 +1,152 @@
+"""torch.compile, with the errors of eager code and a way back to it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from toro._fusion import _torch_private
+from toro._storage.progress import _is_watched
+from toro._tensor.base import Base
+from toro._torch_private import in_transform
+from toro._trees import children
+
+_serials = itertools.count()
+_warned: set[str] = set()
+
+
+def _entry(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return f(*args, **kwargs)
+
+
+class Fuser:
+    """The compiled form of all the functions that have one code.
+
+    The function is an argument of what torch compiles. So a new closure of the same code needs no new
+    compilation, and torch's guards read its current contents.
+
+    It compiles a function whole or not at all. After a graph break, torch passes over frames that hold only
+    Tensors without a word. And where tracing fails, nothing has run yet, so eager code can start afresh.
+    """
+
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
+        self.name, self.options = name, options
+        self.has_run = False
+        self._is_eager = False
+        self._traceable_code: CodeType | None = None
+        # torch keeps compiled code, and a limit on its amount, for each code object and name.
+        self._code = _entry.__code__.replace(co_name=f"fused_{next(_serials)}")
+        self._compiled = torch.compile(FunctionType(self._code, globals()), **{"fullgraph": True, **options})
+
+    def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = _tensors_in([*args, *kwargs.values()])
+        # torch.compile refuses to start inside a transform, and a graph records the steps themselves.
+        is_symbolic = any(getattr(type(tensor), "is_symbolic", False) for tensor in tensors)
+        if self._is_eager or is_symbolic or in_transform() or not (self.has_run or self._can_start(tensors)):
+            return f(*args, **kwargs)
+        try:
+            with _torch_private.QuietFakes():
+                return (self._compiled if self.has_run else self._first_call)(
+                    self._traceable(f), args, kwargs
+                )
+        except Exception as error:
+            # With graph breaks allowed, a part of `f` may have run, and must not run twice.
+            if self.options.get("fullgraph") is False or not _torch_private.is_compilers(error):
+                raise
+            failure = error
+        # A mistake in `f` raises here, outside the handler, with no trace of the compiler.
+        result = f(*args, **kwargs)
+        if self.options.get("fullgraph"):
+            raise failure
+        self._give_up(f"{self.name} does not compile: {_cause(failure)}")
+        return result
+
+    def _first_call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        numbers = _outer_numbers(f) if self.options.get("dynamic") is None else []
+        with _torch_private.varying_numbers(self._code, numbers), warnings.catch_warnings():
+            # The tracer says this of toro's error classes, on its way to a mistake that eager code then reports.
+            warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
+            result = self._compiled(f, args, kwargs)
+        self.has_run = True
+        return result
+
+    def _traceable(self, f: Callable[..., Any]) -> Callable[..., Any]:
+        """`f`, or where the compiler cannot follow `@` between Tensors, a copy that calls `matmul`."""
+        plain = f.__func__ if type(f) is MethodType else f
+        if _torch_private.TRACES_MATMUL or type(plain) is not FunctionType:
+            return f
+        if self._traceable_code is None:
+            self._traceable_code = _torch_private.with_matmul_calls(plain.__code__)
+        if self._traceable_code == plain.__code__:
+            return f
+        copy = FunctionType(
+            self._traceable_code, plain.__globals__, None, plain.__defaults__, plain.__closure__
+        )
+        copy.__kwdefaults__ = plain.__kwdefaults__
+        return MethodType(copy, f.__self__) if type(f) is MethodType else copy
+
+    def _can_start(self, tensors: list[torch.Tensor]) -> bool:
+        on_cpu = not tensors or any(tensor.is_cpu for tensor in tensors)
+        is_default = self.options.get("backend") in (None, "inductor")
+        if on_cpu and is_default and (cause := _torch_private.missing_cpp_compiler()):
+            self._give_up(f"{cause}. Install one, or set CXX to its path.")
+            return False
+        with contextlib.suppress(OSError, ValueError):
+            if _is_watched():
+                print(f"toro: compiling {self.name}, which may take a while.", file=sys.stderr, flush=True)
+        return True
+
+    def _give_up(self, cause: str) -> None:
+        self._is_eager = True
+        if cause not in _warned:
+            _warned.add(cause)
+            modules = (
+                str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe())
+            )
+            level = next((i for i, module in enumerate(modules, 1) if not module.startswith("toro.")), 1)
+            warnings.warn(f"running eagerly, without fusion, since {cause}", RuntimeWarning, stacklevel=level)
+
+
+def _tensors_in(items: list[Any]) -> list[torch.Tensor]:
+    """The tensors among `items`, and in their containers."""
+    found, seen = [], set()
+    for item in items:
+        if isinstance(item, (Base, torch.Tensor)):
+            found.append(item.raw if isinstance(item, Base) else item)
+        elif id(item) not in seen:
+            seen.add(id(item))
+            items += [part for _, part in children(item) or ()]
+    return found
+
+
+def _cause(failure: Exception) -> str:
+    """One line of the compiler's error, and the innermost line of the user's that it names."""
+    text = str(getattr(failure, "inner_exception", failure)).strip() or type(failure).__name__
+    # A C++ compiler's own complaint stands far down, after its command line.
+    cause = (re.search(r"(fatal )?error: .*", text) or re.match(".*", text))[0].rstrip(".")  # type: ignore[index]
+    places = re.findall(r'File "(.*)", line (\d+)', str(failure))
+    theirs = [(file, line) for file, line in places if not re.search(r"[\\/](toro[\\/]_|torch[\\/])", file)]
+    cure = " Write a.matmul(b) for a @ b." if "operator `matmul`" in text else ""
+    return cause + (", at {}, line {}.".format(*theirs[-1]) if theirs else ".") + cure
+
+
+def _outer_numbers(f: Callable[..., Any]) -> list[str]:
+    """Patterns for the compiler's names of the numbers that `f` reads from outside, such as a loop's variable."""
+    if not isinstance(f, FunctionType):
+        return []
+    found = []
+    for i, cell in enumerate(f.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # a cell that is still empty
+            if type(cell.cell_contents) in (int, float):
+                found.append(re.escape(f"L['f'].__closure__[{i}].cell_contents") + "$")
+    names = [name for name in f.__code__.co_names if type(f.__globals__.get(name)) in (int, float)]
+    return found + [rf"G\[.*(\.{name}|'{name}'\])$" for name in names]
