@@ -73,9 +73,9 @@ def _fuser(f: Any, options: dict[str, Any]) -> Fuser:
         fusers = _fusers.setdefault(getattr(inner, "__code__", inner), [])
     except TypeError:  # a callable that cannot be hashed, or referred to weakly
         fusers = _fusers.setdefault(type(inner), [])
-    variant = None if inner is f else outer, options
+    variant, scope = (None if inner is f else outer, options), getattr(inner, "__globals__", None)
     for known, fuser in fusers:
-        if known == variant:
+        if known == variant and fuser.scope is scope:
             return fuser
-    fusers.append((variant, Fuser(getattr(f, "__name__", type(f).__name__), options)))
+    fusers.append((variant, Fuser(getattr(f, "__name__", type(f).__name__), options, scope)))
     return fusers[-1][1]

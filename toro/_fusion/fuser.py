@@ -38,14 +38,18 @@ class Fuser:
     Tensors without a word. And where tracing fails, nothing has run yet, so eager code can start afresh.
     """
 
-    def __init__(self, name: str, options: dict[str, Any]) -> None:
+    def __init__(self, name: str, options: dict[str, Any], scope: dict[str, Any] | None = None) -> None:
         self.name, self.options = name, options
         self.has_run = False
         self._is_eager = False
         self._traceable_code: CodeType | None = None
         # torch keeps compiled code, and a limit on its amount, for each code object and name.
         self._code = _entry.__code__.replace(co_name=f"fused_{next(_serials)}")
-        self._compiled = torch.compile(FunctionType(self._code, globals()), **{"fullgraph": True, **options})
+        # With the function's own globals: torch would look any others up by their module's name.
+        self.scope = scope
+        self._compiled = torch.compile(
+            FunctionType(self._code, scope or globals()), **{"fullgraph": True, **options}
+        )
 
     def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = _tensors_in([*args, *kwargs.values()])

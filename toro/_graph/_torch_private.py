@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -12,7 +13,6 @@ from typing import Any, TypeVar
 import torch
 
 from toro._fusion._torch_private import QuietFakes
-from toro._torch_private import unobserved
 
 _Subclass = TypeVar("_Subclass", bound=torch.Tensor)
 _numbers = itertools.count()
@@ -27,6 +27,12 @@ def hollow(cls: type[_Subclass], shape: list[int], dtype: torch.dtype, device: t
 def in_custom_function() -> bool:
     """Whether the `forward` of an `autograd.Function` is running."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def called_by_a_transform() -> bool:
+    """Whether a transform is on the stack. Below its own layer of dispatch, it does not count as running."""
+    frames = traceback.walk_stack(None)
+    return any(str(frame.f_globals.get("__name__")).startswith("torch._functorch") for frame, _ in frames)
 
 
 def viewed(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -70,9 +76,11 @@ class Sandbox:
         self._inner: dict[Any, Any] = {}
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self, is_real: bool) -> Iterator[None]:
+        """A block in which new tensors are fake, or else are real and leave the random state alone."""
+        mode = torch.random.fork_rng(devices=[]) if is_real else self._mode
         # A run gives the warnings, with the real sizes.
-        with QuietFakes(), torch.inference_mode(False), unobserved(), self._mode, warnings.catch_warnings():
+        with QuietFakes(), torch.inference_mode(False), torch.no_grad(), mode, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
 
@@ -109,6 +117,13 @@ class Sandbox:
             # Whether a size divides by 17 is for the run to say.
             if not re.search("//|Mod", str(condition))
         )
+
+
+def without_assumptions() -> contextlib.AbstractContextManager[Any]:
+    """A block in which tracing draws as few conclusions as it can from the example sizes."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined,no-any-return]
 
 
 def is_about_values(error: Exception) -> bool:

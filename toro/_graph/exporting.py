@@ -11,6 +11,7 @@ import torch
 
 from toro._errors import ToroError, blend
 from toro._fusion._torch_private import QuietFakes
+from toro._graph._torch_private import without_assumptions
 from toro._graph.program import Program, with_results
 from toro._graph.steps import Spec
 from toro._storage.aliases import PathLike
@@ -73,7 +74,7 @@ def _traced(module: torch.nn.Module, specs: list[Spec]) -> torch.export.Exported
         for spec in specs
     )
     failures = []
-    with QuietFakes():
+    with QuietFakes(), without_assumptions():
         for n in _EXAMPLES if any(varying) else _EXAMPLES[:1]:
             try:
                 examples = tuple(

@@ -100,14 +100,16 @@ def _converted(step: Step, spec: Spec, feed: Any, operation: str) -> torch.Tenso
     try:
         if isinstance(feed, Base):
             return feed.raw
-        raw = to_raw(feed, device=spec.device)
         if not isinstance(feed, (list, tuple, range, bool, int, float, complex)):
+            return to_raw(feed, device=spec.device)
+        raw = to_raw(feed)
+        # Fractions are not cut down to whole numbers, nor are whole numbers wrapped round.
+        if raw.numel() and not torch.can_cast(raw.dtype, spec.dtype):
             return raw
-        # Fractions are not cut down to whole numbers, nor numbers to Bool.
-        return (
-            to_raw(feed, spec.dtype, spec.device)
-            if torch.can_cast(raw.dtype, spec.dtype) or not raw.numel()
-            else raw
-        )
+        if spec.dtype.is_floating_point or spec.dtype.is_complex:
+            return to_raw(feed, spec.dtype, spec.device)
+        fitted = raw.to(spec.dtype)
+        is_exact = type(raw) is Symbolic or fitted.to(raw.dtype).equal(raw)
+        return fitted.to(spec.device) if is_exact else raw
     except ToroError as error:
         raise type(error)(f"{operation}: the feed for {title(step)}: {error}") from error

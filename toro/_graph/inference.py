@@ -12,12 +12,12 @@ import torch
 from toro._errors import ShapeError, ToroError, blend
 from toro._graph._torch_private import is_about_values, new_symbol
 from toro._graph.steps import Spec
-from toro._graph.trials import Operation, Outcome, SizeWasFixed, on_fakes
+from toro._graph.trials import Operation, Outcome, SizeWasFixed, trial
 from toro._operations import is_pointwise
-from toro._torch_private import unobserved
 
 # Sizes with many divisors, at which an operation must work, and sizes at which its shapes may be unusual.
 _LARGE, _SMALL = (720, 1680), (1, 2, 3)
+_LARGE_FOR_REAL = (12, 20)
 # Sizes for real stand-ins, by the most unknown axes that an operand has.
 _AFFORDABLE = {1: (720, 1680), 2: (240, 360), 3: (48, 72)}
 _MOST_REMEMBERED = 4096
@@ -60,22 +60,24 @@ def _inferred(operation: Operation) -> Outcome:
     # torch would take an unknown size for more than 1, and so fix the rank.
     if unknowns and operation.name in ("squeeze", "squeeze_"):
         failure: Exception = SizeWasFixed()
+    elif unknowns and operation.is_tried_for_real:
+        failure = RuntimeError()
     else:
         try:
-            return on_fakes(operation)
+            return trial(operation)
         except Exception as error:
             failure = error
     is_fixed = isinstance(failure, SizeWasFixed)
     # Many kernels ask questions of a size that have no answer yet, and give the same shapes whatever it is.
-    for examples in _examples(unknowns):
+    for examples in _examples(unknowns, _LARGE_FOR_REAL if operation.is_tried_for_real else _LARGE):
         try:
-            trials = [(values, on_fakes(operation, values)) for values in examples[: len(_LARGE)]]
+            trials = [(values, trial(operation, values)) for values in examples[: len(_LARGE)]]
         except Exception as error:
             failure = error
             continue
         for values in examples[len(_LARGE) :]:
             with contextlib.suppress(Exception):
-                trials.append((values, on_fakes(operation, values)))
+                trials.append((values, trial(operation, values)))
         return _in_common(operation, trials)
     if is_fixed:
         raise _would_fix(operation, "it would work for only one value of a size that may vary")
@@ -86,13 +88,13 @@ def _inferred(operation: Operation) -> Outcome:
     )
 
 
-def _examples(unknowns: list[Any]) -> Iterator[list[dict[Any, int]]]:
+def _examples(unknowns: list[Any], large: tuple[int, int]) -> Iterator[list[dict[Any, int]]]:
     """Lists of values for the unknown sizes: first all different, and then, as some operations need, alike."""
     symbols = _symbols(unknowns)
     for spread in (1, 0)[: len(symbols)]:
-        yield [_at(unknowns, n, spread * (n in _LARGE)) for n in (*_LARGE, *_SMALL)]
+        yield [_at(unknowns, n, spread * (n in large)) for n in (*large, *_SMALL)]
     if len(symbols) > 1:
-        yield [dict.fromkeys(unknowns, n) for n in (*_LARGE, *_SMALL)]
+        yield [dict.fromkeys(unknowns, n) for n in (*large, *_SMALL)]
 
 
 def _at(unknowns: list[Any], n: int, spread: int = 0) -> dict[Any, int]:
@@ -122,7 +124,7 @@ def _eager_error(operation: Operation) -> Exception | None:
     for n in _AFFORDABLE.get(axes, (12, 24)):
         values = _at(unknowns, n)
         try:
-            with unobserved():
+            with torch.no_grad():
                 operation.call(operation.stand_ins(lambda size: values.get(size, size)))  # noqa: B023
         except Exception as error:
             errors.append(error)

@@ -57,9 +57,11 @@ def record(function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str
     arguments, operands = Arguments(tuple(args), kwargs).emptied((torch.Tensor, Size))
     if name in _OF_THE_SHAPE:
         return getattr(Symbolic, name)(*args, **kwargs)
-    if name in _OF_THE_KIND or (name == "type" and len(args) == 1 and kwargs.get("dtype") is None):
+    if name in _OF_THE_KIND:
         with unobserved():
             return function(*args, **kwargs)
+    if name == "type" and kwargs.get("dtype", args[1] if args[1:] else None) is None:
+        return torch.empty(0, dtype=args[0].dtype, device=args[0].device).type()
     if name == "is_same_size":
         return bool(args[0].shape == args[1].shape)
     _refuse_by_name(function, name, operands)
@@ -89,7 +91,7 @@ def _refuse_by_name(function: Callable[..., Any], name: str, operands: list[Any]
     if what is None:
         return
     # The casts have the names of the conversions, and indexing has that of `__index__`.
-    is_homonym = function.__name__ in ("bool", "int", "float", "__getitem__")
+    is_homonym = function.__name__ in ("bool", "int", "float", "complex", "__getitem__")
     if name in _OF_THE_VALUES and not is_homonym:
         raise no_values(name, what)
     if name in _OF_AUTOGRAD:
@@ -102,9 +104,9 @@ def _refuse_by_name(function: Callable[..., Any], name: str, operands: list[Any]
         )
 
 
-def refuse_inside_autograd() -> None:
+def refuse_inside_autograd(is_wrapped: bool = False) -> None:
     """A run would repeat only the forward steps, and so give other gradients."""
-    if in_custom_function() or in_transform():
+    if in_custom_function() or in_transform() or is_wrapped:
         raise blend(GradError, RuntimeError)(
             "a symbolic tensor cannot pass through a custom gradient or a transform such as toro.grad or"
             " toro.vmap, since a graph records only forward steps. Apply it to the feeds, to the result of"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +10,6 @@ import torch
 
 from toro._graph.arguments import Slot
 from toro._graph.steps import Step, Value
-
-# torch.compile follows these more surely than the methods that they call.
-_OPERATORS = {torch.Tensor.__getitem__: operator.getitem, torch.Tensor.__setitem__: operator.setitem}
 
 
 class Source:
@@ -83,8 +79,11 @@ class Source:
 
     def _call(self, step: Step, operands: list[str]) -> str:
         parts = step.arguments.written(lambda x: operands[x.number] if type(x) is Slot else self._constant(x))
-        function: Any = _OPERATORS.get(step.function, step.function)  # type: ignore[arg-type]
+        function = step.function
         name = getattr(function, "__name__", "")
+        # torch.compile follows the syntax more surely than the methods behind it.
+        if name in ("__getitem__", "__setitem__"):
+            return " = ".join([f"{parts[0]}[{parts[1]}]", *parts[2:]])
         if name == "__get__":
             return f"{parts[0]}.{step.name}"
         if getattr(torch.Tensor, name, None) is function:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from toro._errors import GradError, ToroError, blend
-from toro._graph._torch_private import hollow
+from toro._graph._torch_private import called_by_a_transform, hollow
 from toro._graph.arguments import Arguments, Slot
 from toro._graph.sizes import Size, shape_of
 from toro._graph.steps import Memory, Number, Spec, Step, Value
@@ -55,7 +55,7 @@ class Symbolic(torch.Tensor):
         """Only what goes round `__torch_function__` comes here, and that cannot be recorded."""
         from toro._graph.recording import refuse_inside_autograd
 
-        refuse_inside_autograd()
+        refuse_inside_autograd(called_by_a_transform())
         found = [arg for arg in args if isinstance(arg, Symbolic)]
         raise no_values(None, found[0].spec if found else "a tensor")
 

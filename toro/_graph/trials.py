@@ -13,6 +13,12 @@ from toro._graph.steps import Number, Spec
 from toro._operations import name_of
 from toro._torch_private import version
 
+# These are tried on real tensors of ones. Their shapes do not depend on values, but their fake kernels read
+# values all the same, or take seconds to step through a sequence.
+_TRIED_FOR_REAL = frozenset(
+    ("cov", "corrcoef", "istft", "ctc_loss", "gaussian_nll_loss", "lstm", "gru", "rnn_tanh", "rnn_relu")
+)
+
 
 class Operation(NamedTuple):
     function: Callable[..., Any]
@@ -23,6 +29,10 @@ class Operation(NamedTuple):
     def name(self) -> str:
         return name_of(self.function)
 
+    @property
+    def is_tried_for_real(self) -> bool:
+        return self.name in _TRIED_FOR_REAL
+
     def unknowns(self) -> list[Any]:
         """The formulas of the operands' unknown sizes, each once."""
         sizes = [size for x in self.operands for size in (x.sizes if type(x) is Spec else x)]
@@ -30,12 +40,15 @@ class Operation(NamedTuple):
 
     def stand_ins(self, size: Callable[[Any], Any]) -> list[Any]:
         """Something to try the function on, in which `size` turns each formula into a size."""
-        return [_stand_in(operand, size) for operand in self.operands]
+        return [_stand_in(operand, size, self.is_tried_for_real) for operand in self.operands]
 
     def call(self, stand_ins: Sequence[Any]) -> Any:
         args, kwargs = self.arguments.filled(stand_ins)
         if self.name in ("index", "index_put_") and self.function.__name__.startswith("__"):
             args = (args[0], _without_lone_positions(args[1]), *args[2:])
+        # Given an axis that counts from the end, these fake kernels answer with a wrong rank.
+        if self.name in ("unique", "unique_consecutive") and -args[0].dim() <= (kwargs.get("dim") or 0) < 0:
+            kwargs["dim"] += args[0].dim()
         return self.function(*args, **kwargs)
 
     def target(self) -> list[int]:
@@ -46,11 +59,12 @@ class Operation(NamedTuple):
         return [item.number for item in items if type(item) is Slot]
 
 
-def _stand_in(operand: Spec | Number, size: Callable[[Any], Any]) -> Any:
+def _stand_in(operand: Spec | Number, size: Callable[[Any], Any], is_read: bool) -> Any:
     if isinstance(operand, Number):
         return 1.0 if operand.formula is None else size(operand.formula)
     # Real stand-ins may be large, and memory that is never touched costs nothing. Positions must be valid.
     make = torch.empty if operand.dtype.is_floating_point or operand.dtype.is_complex else torch.zeros
+    make = torch.ones if is_read else make
     return make([size(formula) for formula in operand.sizes], dtype=operand.dtype, device=operand.device)
 
 
@@ -100,8 +114,8 @@ class SizeWasFixed(Exception):
     """The operation works, but only for one value of an unknown size."""
 
 
-def on_fakes(operation: Operation, values: dict[Any, int] | None = None) -> Outcome:
-    """Run `operation` on fake tensors, whose unknown sizes have no value, or else these `values`."""
+def trial(operation: Operation, values: dict[Any, int] | None = None) -> Outcome:
+    """Run `operation` on stand-ins, whose unknown sizes have no value, or else these `values`."""
     sandbox = Sandbox()
 
     def spec(fake: torch.Tensor) -> Spec:
@@ -113,7 +127,7 @@ def on_fakes(operation: Operation, values: dict[Any, int] | None = None) -> Outc
         shares = next((i for i, fake in tensors.items() if memory_of(fake) == memory_of(item)), None)
         return Result(spec(item), shares, shares is not None and item is tensors[shares])
 
-    with sandbox.entered():
+    with sandbox.entered(operation.is_tried_for_real):
         fakes = operation.stand_ins(sandbox.size if values is None else lambda size: values.get(size, size))
         tensors = {i: fake for i, fake in enumerate(fakes) if isinstance(fake, torch.Tensor)}
         before = {i: version(fake) for i, fake in tensors.items()}

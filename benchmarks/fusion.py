@@ -1,0 +1,113 @@
+"""Three memory-bound chains on 2048×2048: fused by toro, beside eager torch and torch.compile on plain tensors."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import toro
+from benchmarks.storage import resident
+from benchmarks.timing import interleaved, print_table
+
+SIZE, FEATURES = 2048, 8
+
+
+# Each chain runs as it is on torch tensors and on Tensors.
+def elementwise(x, y):
+    return x.mul(2).add(y).relu().sub(0.5).abs().mul(y).add(1).sqrt().neg().clamp(min=-2)
+
+
+def normalisation(x, gain, bias):
+    centred = x - x.mean(1, keepdim=True)
+    return centred / ((centred * centred).mean(1, keepdim=True) + 1e-5).sqrt() * gain + bias
+
+
+def distances(a, b):
+    return (a[:, None] - b[None]).square().sum(-1).sqrt()
+
+
+CHAINS = {
+    "Ten element-wise steps": (elementwise, [(SIZE, SIZE)] * 2),
+    "Normalisation": (normalisation, [(SIZE, SIZE), (SIZE,), (SIZE,)]),
+    f"Distances between points in {FEATURES}-d": (distances, [(SIZE, FEATURES)] * 2),
+}
+
+
+def peak(call):
+    """The MiB that one call adds to the resident memory, where Linux tells."""
+    if not Path("/proc/self/clear_refs").exists():
+        return float("nan")
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    call()
+    return (resident("VmHWM") - before) / 2**20
+
+
+def operands(name):
+    torch.manual_seed(0)
+    chain, shapes = CHAINS[name]
+    plain = [torch.rand(shape) for shape in shapes]
+    return chain, plain, toro.wrap(plain)
+
+
+def first_call(name):
+    """The seconds that the first call takes in this process, and the peak memory of later ones."""
+    chain, plain, wrapped = operands(name)
+    start = time.perf_counter()
+    fused = toro.compile(chain)
+    fused(*wrapped)
+    return time.perf_counter() - start, peak(lambda: chain(*plain)), peak(lambda: fused(*wrapped))
+
+
+def in_a_new_process(name):
+    # Memory that malloc keeps from one call would hide the peak of the next.
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
+    return json.loads(
+        subprocess.check_output([sys.executable, "-m", "benchmarks.fusion", name], env=environment)
+    )
+
+
+def compare(name):
+    chain, plain, wrapped = operands(name)
+    ours, theirs = toro.compile(chain, fullgraph=True), torch.compile(chain, fullgraph=True)
+    torch.testing.assert_close(ours(*wrapped).raw, chain(*plain), atol=1e-4, rtol=1e-4)
+    # Two pairs, since whatever runs after the eager chain finds the caches and the allocator in another state.
+    eager = interleaved(
+        {"torch": lambda: chain(*plain), "toro": lambda: ours(*wrapped)}, rounds=20, round_seconds=0.1
+    )
+    fused = interleaved(
+        {"torch": lambda: theirs(*plain), "toro": lambda: ours(*wrapped)}, rounds=100, round_seconds=0.02
+    )
+    return [
+        *(f"{eager[label] * 1e3:.1f}" for label in ("torch", "toro")),
+        f"**{eager['torch'] / eager['toro']:.1f}×**",
+        f"**{fused['toro'] / fused['torch']:.3f}**",
+    ]
+
+
+def main():
+    speeds, costs = [], []
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        for name in CHAINS:
+            (cold, eager, fused), (warm, _, _) = in_a_new_process(name), in_a_new_process(name)
+            costs.append([name, f"{cold:.1f}", f"{warm:.1f}", f"{eager:.0f}", f"{fused:.0f}"])
+        for name in CHAINS:
+            speeds.append([name, *compare(name)])
+    print_table(["Chain", "Eager torch, ms", "Fused, ms", "Faster by", "Time against torch.compile"], speeds)
+    print_table(
+        ["Chain", "First call, s", "From torch's cache, s", "Peak MiB, eager", "Peak MiB, fused"], costs
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    if sys.argv[1:]:
+        print(json.dumps(first_call(sys.argv[1])))
+    else:
+        main()
