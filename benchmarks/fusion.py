@@ -76,9 +76,9 @@ def compare(name):
     chain, plain, wrapped = operands(name)
     ours, theirs = toro.compile(chain, fullgraph=True), torch.compile(chain, fullgraph=True)
     torch.testing.assert_close(ours(*wrapped).raw, chain(*plain), atol=1e-4, rtol=1e-4)
-    # Two pairs, since whatever runs after the eager chain finds the caches and the allocator in another state.
+    # Two pairs, and long rounds: the first call after the eager chain must get its memory back from the system.
     eager = interleaved(
-        {"torch": lambda: chain(*plain), "toro": lambda: ours(*wrapped)}, rounds=20, round_seconds=0.1
+        {"torch": lambda: chain(*plain), "toro": lambda: ours(*wrapped)}, rounds=10, round_seconds=0.6
     )
     fused = interleaved(
         {"torch": lambda: theirs(*plain), "toro": lambda: ours(*wrapped)}, rounds=100, round_seconds=0.02

@@ -39,7 +39,11 @@ def test_the_default_backend_fuses_a_chain_and_its_gradient(device):
         assert_close(result.grad_wrt(x).raw, k * (1 - (x * k).tanh() ** 2))
 
 
-@pytest.mark.parametrize("values", [[0.5, 1.5, -2.0, 3.25], [2, 3, 5, 7], list(Tensor.randn(4, 3))], ids=repr)
+@pytest.mark.parametrize(
+    "values",
+    [[0.5, 1.5, -2.0, 3.25], [2, 3, 5, 7], list(Tensor.randn(4, 3))],
+    ids=["floats", "ints", "tensors"],
+)
 def test_a_lambda_in_a_loop_compiles_once_and_sees_current_values(counter, values):
     x = torch.randn(2, 3)
     for value in values:

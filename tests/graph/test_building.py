@@ -19,6 +19,8 @@ def test_shape_dtype_and_name_are_known_and_nothing_is_computed():
     assert (result.shape, result.dtype, result.rank, len(result)) == ((10**6,), I64, 1, 10**6)
     assert (a.name, result.name, a.nbytes, a.is_floating_point()) == ("a", None, 8 * 10**12, True)
     assert isinstance(result.shape, torch.Size)
+    with pytest.raises(ShapeError, match="do not broadcast: the last axes are 1000000 and 3"):
+        a + Tensor.ones(3)
 
 
 def test_repr_shows_the_shape_and_no_example():

@@ -7,6 +7,7 @@ import dis
 import logging
 import re
 import traceback
+from collections.abc import Sequence
 from types import CodeType
 from typing import Any, Final
 
@@ -76,6 +77,14 @@ def varying_numbers(code: CodeType, patterns: list[str]) -> contextlib.AbstractC
     pgo.get_code_state()[pgo.CodeId.make(code)].automatic_dynamic = history  # type: ignore[assignment]
     config: Any = torch.compiler.config
     return config.patch(dynamic_sources=",".join(filter(None, [config.dynamic_sources, *patterns])))  # type: ignore[no-any-return]
+
+
+def without_guards_on_methods(guards: Sequence[Any]) -> list[bool]:
+    """Which guards to keep: not those that check, on each call, that the code of Tensor is still the same."""
+    return [
+        not guard.name.removeprefix("list(").startswith("G['__import_toro_dot__tensor_dot_")
+        for guard in guards
+    ]
 
 
 def let_vary(tensor: torch.Tensor, axis: int) -> None:

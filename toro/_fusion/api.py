@@ -13,7 +13,8 @@ import torch
 
 from toro._errors import ToroError, blend
 from toro._fusion.fuser import Fuser
-from toro._tensor.base import wrap
+from toro._tensor.base import wrap, wrap_one
+from toro._tensor.tensor import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # For the code of a function, or for another callable, a Fuser for each decorator and set of options.
@@ -29,12 +30,6 @@ def compile(f: Any = None, /, **options: Any) -> Any:
 
     Gradients flow through it, and a mistake raises the error that it would in eager code. Where `f` does not
     compile, or there is no C++ compiler, it warns once and runs eagerly.
-
-    >>> @toro.compile(backend="eager")
-    ... def softplus(x):
-    ...     return x.exp().log1p()
-    >>> round(softplus(Tensor(0.0)).item(), 4)
-    0.6931
     """
     if f is None:
         return lambda f: compile(f, **options)
@@ -51,11 +46,18 @@ def fused(
     f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]
 ) -> Any:
     """`f(*args, **kwargs)` through torch.compile, with Tensors in and out."""
-    args, kwargs = wrap(args), wrap(kwargs) if kwargs else kwargs
+    args = tuple([_wrapped(arg) for arg in args])
+    kwargs = {name: _wrapped(arg) for name, arg in kwargs.items()} if kwargs else kwargs
     if torch.compiler.is_compiling():
-        return wrap(f(*args, **kwargs))
+        return _wrapped(f(*args, **kwargs))
     require_function(f, "fused")
-    return wrap(_fuser(f, options).call(f, args, kwargs))
+    return _wrapped(_fuser(f, options).call(f, args, kwargs))
+
+
+def _wrapped(value: Any) -> Any:
+    # `wrap` takes microseconds to find that a Tensor is no container.
+    kind = type(value)
+    return value if kind is Tensor else wrap_one(value) if kind is torch.Tensor else wrap(value)
 
 
 def require_function(f: object, operation: str) -> None:

@@ -16,7 +16,8 @@ import torch
 
 from toro._fusion import _torch_private
 from toro._storage.progress import _is_watched
-from toro._tensor.base import Base
+from toro._tensor.base import wrap_one
+from toro._tensor.tensor import Tensor
 from toro._torch_private import in_transform
 from toro._trees import children
 
@@ -24,7 +25,16 @@ _serials = itertools.count()
 _warned: set[str] = set()
 
 
-def _entry(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+# torch compiles copies of these two. A copy has other globals, so what it needs comes as defaults.
+def _on_tensors(
+    f: Any, args: Any, kwargs: Any, raw: Any = torch.Tensor, wrapper: Any = Tensor, wrap: Any = wrap_one
+) -> Any:
+    """Tensors cross the border unwrapped, since each wrapper would need a hundred more guards."""
+    result = f(*[wrap(arg) if isinstance(arg, raw) else arg for arg in args], **kwargs)
+    return result.raw if type(result) is wrapper else result
+
+
+def _on_plain(f: Any, args: Any, kwargs: Any) -> Any:
     return f(*args, **kwargs)
 
 
@@ -38,30 +48,36 @@ class Fuser:
     Tensors without a word. And where tracing fails, nothing has run yet, so eager code can start afresh.
     """
 
-    def __init__(self, name: str, options: dict[str, Any], scope: dict[str, Any] | None = None) -> None:
-        self.name, self.options = name, options
+    def __init__(
+        self, name: str, options: dict[str, Any], scope: dict[str, Any] | None = None, wraps: bool = True
+    ) -> None:
+        """`scope` holds the globals of the functions. Unless it `wraps`, they take torch's own tensors."""
+        self.name, self.options, self.scope = name, options, scope
         self.has_run = False
         self._is_eager = False
         self._traceable_code: CodeType | None = None
+        entry: Any = _on_tensors if wraps else _on_plain
         # torch keeps compiled code, and a limit on its amount, for each code object and name.
-        self._code = _entry.__code__.replace(co_name=f"fused_{next(_serials)}")
-        # With the function's own globals: torch would look any others up by their module's name.
-        self.scope = scope
-        self._compiled = torch.compile(
-            FunctionType(self._code, scope or globals()), **{"fullgraph": True, **options}
-        )
+        self._code = entry.__code__.replace(co_name=f"fused_{next(_serials)}")
+        # It would look any globals but the entry's own up by their module's name.
+        entry = FunctionType(self._code, scope or globals(), argdefs=entry.__defaults__)
+        settings = {"fullgraph": True, **options}
+        if options.get("mode") is None:  # torch refuses both at once
+            lighter = {"guard_filter_fn": _torch_private.without_guards_on_methods}
+            settings["options"] = lighter | (options.get("options") or {})
+        self._compiled = torch.compile(entry, **settings)
 
     def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors = _tensors_in([*args, *kwargs.values()])
+        plain = [arg.raw if type(arg) is Tensor else arg for arg in args]
+        tensors = _tensors_in([*plain, *kwargs.values()])
         # torch.compile refuses to start inside a transform, and a graph records the steps themselves.
-        is_symbolic = any(getattr(type(tensor), "is_symbolic", False) for tensor in tensors)
+        is_symbolic = any(hasattr(type(tensor), "is_symbolic") for tensor in tensors)
         if self._is_eager or is_symbolic or in_transform() or not (self.has_run or self._can_start(tensors)):
             return f(*args, **kwargs)
         try:
             with _torch_private.QuietFakes():
-                return (self._compiled if self.has_run else self._first_call)(
-                    self._traceable(f), args, kwargs
-                )
+                call = self._compiled if self.has_run else self._first_call
+                return call(self._traceable(f), plain, kwargs)
         except Exception as error:
             # With graph breaks allowed, a part of `f` may have run, and must not run twice.
             if self.options.get("fullgraph") is False or not _torch_private.is_compilers(error):
@@ -74,7 +90,7 @@ class Fuser:
         self._give_up(f"{self.name} does not compile: {_cause(failure)}")
         return result
 
-    def _first_call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _first_call(self, f: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         numbers = _outer_numbers(f) if self.options.get("dynamic") is None else []
         with _torch_private.varying_numbers(self._code, numbers), warnings.catch_warnings():
             # The tracer says this of toro's error classes, on its way to a mistake that eager code then reports.
@@ -90,7 +106,7 @@ class Fuser:
             return f
         if self._traceable_code is None:
             self._traceable_code = _torch_private.with_matmul_calls(plain.__code__)
-        if self._traceable_code == plain.__code__:
+        if self._traceable_code is plain.__code__ or self._traceable_code == plain.__code__:
             return f
         copy = FunctionType(
             self._traceable_code, plain.__globals__, None, plain.__defaults__, plain.__closure__
@@ -124,8 +140,10 @@ def _tensors_in(items: list[Any]) -> list[torch.Tensor]:
     """The tensors among `items`, and in their containers."""
     found, seen = [], set()
     for item in items:
-        if isinstance(item, (Base, torch.Tensor)):
-            found.append(item.raw if isinstance(item, Base) else item)
+        if type(item) is Tensor:
+            found.append(item.raw)
+        elif isinstance(item, torch.Tensor):
+            found.append(item)
         elif id(item) not in seen:
             seen.add(id(item))
             items += [part for _, part in children(item) or ()]
@@ -136,11 +154,13 @@ def _cause(failure: Exception) -> str:
     """One line of the compiler's error, and the innermost line of the user's that it names."""
     text = str(getattr(failure, "inner_exception", failure)).strip() or type(failure).__name__
     # A C++ compiler's own complaint stands far down, after its command line.
-    cause = (re.search(r"(fatal )?error: .*", text) or re.match(".*", text))[0].rstrip(".")  # type: ignore[index]
-    places = re.findall(r'File "(.*)", line (\d+)', str(failure))
-    theirs = [(file, line) for file, line in places if not re.search(r"[\\/](toro[\\/]_|torch[\\/])", file)]
-    cure = " Write a.matmul(b) for a @ b." if "operator `matmul`" in text else ""
-    return cause + (", at {}, line {}.".format(*theirs[-1]) if theirs else ".") + cure
+    found = re.search(r"((?:fatal )?error: .*)", text) or re.search(r"Explanation: (.*?)(\. |\n|$)", text)
+    cause = (found[1] if found else text.splitlines()[0]).rstrip(".")
+    place = ""
+    for file, line in re.findall(r'File "(.*)", line (\d+)', str(failure)):
+        if not re.search(r"[\\/](toro[\\/]_|torch[\\/]|contextlib.py)", file):
+            place = f", at {file}, line {line}"
+    return f"{cause}{place}." + " Write a.matmul(b) for a @ b." * ("operator `matmul`" in text)
 
 
 def _outer_numbers(f: Callable[..., Any]) -> list[str]:

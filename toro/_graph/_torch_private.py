@@ -72,7 +72,10 @@ class Sandbox:
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
         self._sizes = ShapeEnv()
-        self._mode = FakeTensorMode(shape_env=self._sizes, allow_non_fake_inputs=True)
+        # A fallback kernel would run on zeros, and pass their shape off as that of any values.
+        self._mode = FakeTensorMode(
+            shape_env=self._sizes, allow_non_fake_inputs=True, allow_fallback_kernels=False
+        )
         self._inner: dict[Any, Any] = {}
 
     @contextlib.contextmanager

@@ -62,7 +62,7 @@ class Graph:
     def compile(self, **options: Any) -> Graph:
         """The same graph, fused as `toro.compile` fuses a function. `options` go to `torch.compile`."""
         function = self._program.source.function
-        fuser = Fuser("the graph", options)
+        fuser = Fuser("the graph", options, wraps=False)
         specs: list[Any] = [step.results[0] for step in self._program.inputs]
         varying = [
             (i, axis) for i, x in enumerate(specs) for axis, n in enumerate(x.sizes) if type(n) is not int

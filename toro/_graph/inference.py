@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -125,7 +126,7 @@ def _eager_error(operation: Operation) -> Exception | None:
         values = _at(unknowns, n)
         try:
             with torch.no_grad():
-                operation.call(operation.stand_ins(lambda size: values.get(size, size)))  # noqa: B023
+                operation.call(operation.stand_ins(lambda size: values.get(size, size), _zeros))  # noqa: B023
         except Exception as error:
             errors.append(error)
         else:
@@ -136,6 +137,11 @@ def _eager_error(operation: Operation) -> Exception | None:
     if len(first) != len(second):
         return type(errors[0])(re.sub(r"\d+", "?", str(errors[0])))
     return type(errors[0])("".join(a if a == b else "?" for a, b in zip(first, second, strict=True)))
+
+
+def _zeros(sizes: list[int], **options: Any) -> torch.Tensor:
+    """Zeros, which are valid positions too. A placeholder may be larger than memory, so a large one is a view."""
+    return torch.zeros(sizes if math.prod(sizes) < 1 << 22 else (), **options).expand(sizes)
 
 
 def _operands(operation: Operation) -> str:

@@ -13,10 +13,22 @@ from toro._graph.steps import Number, Spec
 from toro._operations import name_of
 from toro._torch_private import version
 
-# These are tried on real tensors of ones. Their shapes do not depend on values, but their fake kernels read
-# values all the same, or take seconds to step through a sequence.
+# These are tried on real tensors of ones. Their shapes do not depend on values, but their fake kernels are
+# missing, read values all the same, or take seconds to step through a sequence.
 _TRIED_FOR_REAL = frozenset(
-    ("cov", "corrcoef", "istft", "ctc_loss", "gaussian_nll_loss", "lstm", "gru", "rnn_tanh", "rnn_relu")
+    (
+        "cov",
+        "corrcoef",
+        "istft",
+        "ctc_loss",
+        "gaussian_nll_loss",
+        "lstm",
+        "gru",
+        "rnn_tanh",
+        "rnn_relu",
+        "histogram",
+        "geqrf",
+    )
 )
 
 
@@ -38,9 +50,14 @@ class Operation(NamedTuple):
         sizes = [size for x in self.operands for size in (x.sizes if type(x) is Spec else x)]
         return list(dict.fromkeys(size for size in sizes if size is not None and type(size) is not int))
 
-    def stand_ins(self, size: Callable[[Any], Any]) -> list[Any]:
-        """Something to try the function on, in which `size` turns each formula into a size."""
-        return [_stand_in(operand, size, self.is_tried_for_real) for operand in self.operands]
+    def stand_ins(self, size: Callable[[Any], Any], make: Callable[..., torch.Tensor]) -> list[Any]:
+        """Something to try the function on. `size` turns each formula into a size, and `make` is a factory."""
+        return [
+            make([size(formula) for formula in x.sizes], dtype=x.dtype, device=x.device)
+            if isinstance(x, Spec)
+            else (1.0 if x.formula is None else size(x.formula))
+            for x in self.operands
+        ]
 
     def call(self, stand_ins: Sequence[Any]) -> Any:
         args, kwargs = self.arguments.filled(stand_ins)
@@ -57,15 +74,6 @@ class Operation(NamedTuple):
         named = kwargs.get("out", args[0] if args and self.name.endswith("_") else None)
         items = named if isinstance(named, (tuple, list)) else [named]
         return [item.number for item in items if type(item) is Slot]
-
-
-def _stand_in(operand: Spec | Number, size: Callable[[Any], Any], is_read: bool) -> Any:
-    if isinstance(operand, Number):
-        return 1.0 if operand.formula is None else size(operand.formula)
-    # Real stand-ins may be large, and memory that is never touched costs nothing. Positions must be valid.
-    make = torch.empty if operand.dtype.is_floating_point or operand.dtype.is_complex else torch.zeros
-    make = torch.ones if is_read else make
-    return make([size(formula) for formula in operand.sizes], dtype=operand.dtype, device=operand.device)
 
 
 def _without_lone_positions(index: Any) -> Any:
@@ -128,7 +136,8 @@ def trial(operation: Operation, values: dict[Any, int] | None = None) -> Outcome
         return Result(spec(item), shares, shares is not None and item is tensors[shares])
 
     with sandbox.entered(operation.is_tried_for_real):
-        fakes = operation.stand_ins(sandbox.size if values is None else lambda size: values.get(size, size))
+        size = sandbox.size if values is None else lambda formula: values.get(formula, formula)
+        fakes = operation.stand_ins(size, torch.ones if operation.is_tried_for_real else torch.empty)
         tensors = {i: fake for i, fake in enumerate(fakes) if isinstance(fake, torch.Tensor)}
         before = {i: version(fake) for i, fake in tensors.items()}
         returned = operation.call(fakes)
