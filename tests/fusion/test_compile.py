@@ -1,5 +1,6 @@
 import functools
 import inspect
+import operator
 import shutil
 
 import pytest
@@ -89,6 +90,36 @@ def test_functions_do_not_share_torchs_limit_on_compilations(counter):
     assert counter.frame_count == 10
 
 
+@pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge"])
+def test_a_comparison_with_a_number_that_varies_is_element_wise(counter, name):
+    def marks(x, k):
+        compare = getattr(operator, name)
+        return x * compare(x, k), x * compare(k, x), x * compare(x, x.shape[0] - 2)
+
+    for n, k in [(4, 1), (5, 2), (6, 3), (7, 0)]:
+        x = torch.arange(n) + 1
+        assert_close(toro.unwrap(Tensor(x).fused(lambda x: marks(x, k))), marks(x, k))  # noqa: B023
+    assert counter.frame_count == 2
+
+
+@pytest.mark.parametrize("name", "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift".split())
+def test_an_operator_takes_a_number_that_varies_on_either_side_and_in_place(name):
+    if name in ("and_", "or_") and torch.__version__ < "2.13":
+        pytest.skip("this release cannot trace them with a number on the left, so they warn and run eagerly")
+    apply, update = getattr(operator, name), getattr(operator, f"i{name.rstrip('_')}")
+    for k in (2, 3):
+        ours, theirs = (torch.tensor([1.0, 2, 5] if name == "truediv" else [1, 2, 5]) for _ in range(2))
+        f = lambda x: (apply(x, k), apply(k, x), update(x, k))  # noqa: B023, E731
+        assert_close(toro.unwrap(toro.compile(f, backend="eager")(ours)), f(theirs))
+        assert_close(ours, theirs)
+
+
+def test_a_threshold_in_a_loop_compiles_once(counter):
+    x = Tensor([0.25, 0.5, 0.75])
+    counts = [x.fused(lambda x: (x > t).sum() * 10 + (x == t).sum()).item() for t in (0.1, 0.5, 0.6)]  # noqa: B023
+    assert (counts, counter.frame_count) == ([30, 11, 10], 1)
+
+
 def test_the_matmul_operator_is_fused(counter):
     def power(x, w, times=2, *, scale=3):
         for _ in range(times):
@@ -97,7 +128,7 @@ def test_the_matmul_operator_is_fused(counter):
 
     x, w = torch.randn(4, 4), torch.randn(4, 4)
     for _ in range(2):
-        assert_close(Tensor(x).fused(power, w).raw, power(x, w))
+        assert_close(Tensor(x).fused(lambda x, w: power(x, w), w).raw, power(x, w))
     assert counter.frame_count == 1
 
 

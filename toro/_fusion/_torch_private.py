@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import dis
+import functools
 import logging
+import operator
 import re
 import traceback
 from collections.abc import Sequence
 from types import CodeType
-from typing import Any, Final
+from typing import Any
 
 import torch
 
-TRACES_MATMUL: Final = torch.__version__ >= "2.14"
 _FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 
@@ -92,29 +92,33 @@ def let_vary(tensor: torch.Tensor, axis: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
-def _is_matmul(step: Any) -> bool:
-    # 4 is the number of `@` among the binary operators.
-    return bool(step.opname == "BINARY_MATRIX_MULTIPLY" or (step.opname == "BINARY_OP" and step.arg == 4))
+@functools.cache
+def enter_operators(wrapper: type, entry_prefix: str) -> None:
+    """Enter `wrapper` in the tracer's table of binary operators, for two that it would not hand to the class.
 
+    The tracer takes `wrapper == n` for plain `False` once `n` is a number that may vary, and fails at `<`.
+    Before torch 2.14 it cannot follow `@`; that entry holds only below a function named `entry_prefix`.
+    Nothing changes for operands of other classes.
+    """
+    from torch._dynamo import variables
+    from torch._dynamo.variables.base import VariableTracker
 
-def with_matmul_calls(code: CodeType) -> CodeType:
-    """A copy of `code`, and of the functions defined in it, that has `a.matmul(b)` for each `a @ b`."""
-    from torch._dynamo import bytecode_transformation as bytecode
+    builtin: Any = variables.BuiltinVariable
+    objects, numbers = variables.UserDefinedObjectVariable, variables.tensor.SymNodeVariable
 
-    def rewrite(steps: list[Any], options: dict[str, Any]) -> None:
-        options["co_names"] = tuple(dict.fromkeys([*options["co_names"], "matmul"]))
-        old, steps[:] = list(steps), []
-        for step in old:
-            if _is_matmul(step):
-                call = [*bytecode.create_rot_n(2), bytecode.create_instruction("LOAD_ATTR", argval="matmul")]
-                call += [*bytecode.create_rot_n(2), *bytecode.create_call_function(1, True)]
-                steps += bytecode.overwrite_instruction(step, call)
-            else:
-                steps.append(step)
+    def enter(function: Any, kinds: tuple[type, type], method: str, side: int, prefix: str = "") -> None:
+        def handle(tracer: Any, *operands: Any) -> Any:
+            ours, other = operands[side], operands[1 - side]
+            if type(ours.value) is wrapper and tracer.output.root_tx.f_code.co_name.startswith(prefix):
+                return ours.call_method(tracer, method, [other], {})
+            return None
 
-    constants = tuple(with_matmul_calls(x) if isinstance(x, CodeType) else x for x in code.co_consts)
-    if any(new is not old for new, old in zip(constants, code.co_consts, strict=True)):
-        code = code.replace(co_consts=constants)
-    if any(_is_matmul(step) for step in dis.get_instructions(code)):
-        return bytecode.transform_code_object(code, rewrite)[0]
-    return code
+        builtin._binop_handlers().setdefault(function, []).insert(0, (kinds, handle))
+
+    for name, mirrored in {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}.items():
+        enter(getattr(operator, name), (objects, numbers), f"__{name}__", 0)
+        enter(getattr(operator, name), (numbers, objects), f"__{mirrored}__", 1)
+    if torch.__version__ < "2.14":
+        for function in (operator.matmul, operator.imatmul):
+            enter(function, (objects, VariableTracker), "__matmul__", 0, entry_prefix)
+    builtin.call_function_handler_cache.clear()

@@ -9,7 +9,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from toro._tensor.tensor import Tensor
 from toro._torch_private import in_transform
 from toro._trees import children
 
+_ENTRY_PREFIX = "toro_fused_"
 _serials = itertools.count()
 _warned: set[str] = set()
 
@@ -55,10 +56,10 @@ class Fuser:
         self.name, self.options, self.scope = name, options, scope
         self.has_run = False
         self._is_eager = False
-        self._traceable_code: CodeType | None = None
+        _torch_private.enter_operators(Tensor, _ENTRY_PREFIX)
         entry: Any = _on_tensors if wraps else _on_plain
         # torch keeps compiled code, and a limit on its amount, for each code object and name.
-        self._code = entry.__code__.replace(co_name=f"fused_{next(_serials)}")
+        self._code = entry.__code__.replace(co_name=f"{_ENTRY_PREFIX}{next(_serials)}")
         # It would look any globals but the entry's own up by their module's name.
         entry = FunctionType(self._code, scope or globals(), argdefs=entry.__defaults__)
         settings = {"fullgraph": True, **options}
@@ -77,7 +78,7 @@ class Fuser:
         try:
             with _torch_private.QuietFakes():
                 call = self._compiled if self.has_run else self._first_call
-                return call(self._traceable(f), plain, kwargs)
+                return call(f, plain, kwargs)
         except Exception as error:
             # With graph breaks allowed, a part of `f` may have run, and must not run twice.
             if self.options.get("fullgraph") is False or not _torch_private.is_compilers(error):
@@ -98,21 +99,6 @@ class Fuser:
             result = self._compiled(f, args, kwargs)
         self.has_run = True
         return result
-
-    def _traceable(self, f: Callable[..., Any]) -> Callable[..., Any]:
-        """`f`, or where the compiler cannot follow `@` between Tensors, a copy that calls `matmul`."""
-        plain = f.__func__ if type(f) is MethodType else f
-        if _torch_private.TRACES_MATMUL or type(plain) is not FunctionType:
-            return f
-        if self._traceable_code is None:
-            self._traceable_code = _torch_private.with_matmul_calls(plain.__code__)
-        if self._traceable_code is plain.__code__ or self._traceable_code == plain.__code__:
-            return f
-        copy = FunctionType(
-            self._traceable_code, plain.__globals__, None, plain.__defaults__, plain.__closure__
-        )
-        copy.__kwdefaults__ = plain.__kwdefaults__
-        return MethodType(copy, f.__self__) if type(f) is MethodType else copy
 
     def _can_start(self, tensors: list[torch.Tensor]) -> bool:
         on_cpu = not tensors or any(tensor.is_cpu for tensor in tensors)
@@ -154,13 +140,15 @@ def _cause(failure: Exception) -> str:
     """One line of the compiler's error, and the innermost line of the user's that it names."""
     text = str(getattr(failure, "inner_exception", failure)).strip() or type(failure).__name__
     # A C++ compiler's own complaint stands far down, after its command line.
-    found = re.search(r"((?:fatal )?error: .*)", text) or re.search(r"Explanation: (.*?)(\. |\n|$)", text)
+    found = re.search(r"((?:fatal )?error: .*)", text) or re.search(
+        r"Explanation: (.*?)(\. [A-Z]|\n|$)", text
+    )
     cause = (found[1] if found else text.splitlines()[0]).rstrip(".")
     place = ""
     for file, line in re.findall(r'File "(.*)", line (\d+)', str(failure)):
         if not re.search(r"[\\/](toro[\\/]_|torch[\\/]|contextlib.py)", file):
             place = f", at {file}, line {line}"
-    return f"{cause}{place}." + " Write a.matmul(b) for a @ b." * ("operator `matmul`" in text)
+    return f"{cause}{place}."
 
 
 def _outer_numbers(f: Callable[..., Any]) -> list[str]:
