@@ -64,12 +64,10 @@ def first_call(name):
     return time.perf_counter() - start, peak(lambda: chain(*plain)), peak(lambda: fused(*wrapped))
 
 
-def in_a_new_process(name):
-    # Memory that malloc keeps from one call would hide the peak of the next.
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
-    return json.loads(
-        subprocess.check_output([sys.executable, "-m", "benchmarks.fusion", name], env=environment)
-    )
+def in_a_new_process(measure, name, **settings):
+    """Eager times depend on what malloc has kept from earlier work, so no chain follows another."""
+    command = [sys.executable, "-m", "benchmarks.fusion", measure.__name__, name]
+    return json.loads(subprocess.check_output(command, env=os.environ | settings))
 
 
 def compare(name):
@@ -95,10 +93,11 @@ def main():
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         for name in CHAINS:
-            (cold, eager, fused), (warm, _, _) = in_a_new_process(name), in_a_new_process(name)
+            # Memory that malloc keeps from one call would hide the peak of the next.
+            runs = [in_a_new_process(first_call, name, MALLOC_MMAP_THRESHOLD_="65536") for _ in range(2)]
+            (cold, eager, fused), (warm, _, _) = runs
             costs.append([name, f"{cold:.1f}", f"{warm:.1f}", f"{eager:.0f}", f"{fused:.0f}"])
-        for name in CHAINS:
-            speeds.append([name, *compare(name)])
+            speeds.append([name, *in_a_new_process(compare, name)])
     print_table(["Chain", "Eager torch, ms", "Fused, ms", "Faster by", "Time against torch.compile"], speeds)
     print_table(
         ["Chain", "First call, s", "From torch's cache, s", "Peak MiB, eager", "Peak MiB, fused"], costs
@@ -108,6 +107,6 @@ def main():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     if sys.argv[1:]:
-        print(json.dumps(first_call(sys.argv[1])))
+        print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))
     else:
         main()

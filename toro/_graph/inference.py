@@ -21,6 +21,8 @@ _LARGE, _SMALL = (720, 1680), (1, 2, 3)
 _LARGE_FOR_REAL = (12, 20)
 # Sizes for real stand-ins, by the most unknown axes that an operand has.
 _AFFORDABLE = {1: (720, 1680), 2: (240, 360), 3: (48, 72)}
+# In torch 2.10, the fake kernels of these give wrong dtypes.
+_MISTYPED = ("unique", "unique_consecutive", "bincount")
 _MOST_REMEMBERED = 4096
 _remembered: dict[Any, Outcome] = {}
 
@@ -31,6 +33,8 @@ def infer(operation: Operation, autocast: Any) -> Outcome:
     outcome = _remembered.get(key)
     if outcome is None:
         outcome = _inferred(operation)
+        if operation.name in _MISTYPED:
+            outcome = _with_real_dtypes(operation, outcome)
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
         _remembered[key] = outcome
@@ -40,6 +44,12 @@ def infer(operation: Operation, autocast: Any) -> Outcome:
     if not fresh:
         return outcome
     return outcome.with_sizes([n if type(n) is int else n.xreplace(fresh) for n in outcome.sizes()])
+
+
+def _with_real_dtypes(operation: Operation, outcome: Outcome) -> Outcome:
+    real = operation.call(operation.stand_ins(lambda size: 1, _zeros))
+    pairs = zip(outcome.results, real if outcome.container else [real], strict=True)
+    return outcome._replace(results=[x._replace(spec=x.spec._replace(dtype=y.dtype)) for x, y in pairs])
 
 
 def _key(operation: Operation, autocast: Any) -> Any:

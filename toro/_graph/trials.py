@@ -16,19 +16,8 @@ from toro._torch_private import version
 # These are tried on real tensors of ones. Their shapes do not depend on values, but their fake kernels are
 # missing, read values all the same, or take seconds to step through a sequence.
 _TRIED_FOR_REAL = frozenset(
-    (
-        "cov",
-        "corrcoef",
-        "istft",
-        "ctc_loss",
-        "gaussian_nll_loss",
-        "lstm",
-        "gru",
-        "rnn_tanh",
-        "rnn_relu",
-        "histogram",
-        "geqrf",
-    )
+    """cov corrcoef istft ctc_loss gaussian_nll_loss histogram geqrf quantile nanquantile
+    lstm gru rnn_tanh rnn_relu""".split()  # noqa: SIM905
 )
 
 
