@@ -41,6 +41,7 @@ nav:
   - persistence.md
   - contracts.md
   - layout.md
+  - compiling.md
   - performance.md
   - architecture.md
   - reference.md

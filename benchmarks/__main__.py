@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-NAMES = ["overhead", "footprint", "gpt2", "autograd", "storage", "contracts"]
+NAMES = ["overhead", "footprint", "gpt2", "autograd", "storage", "contracts", "fusion", "graphs"]
 
 print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}\n", flush=True)
 failed = []

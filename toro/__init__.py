@@ -22,6 +22,11 @@ from toro._errors import (
     ShapeError,
     ToroError,
 )
+from toro._fusion.api import compile
+from toro._fusion.timing import timeit
+from toro._graph.feeds import placeholder
+from toro._graph.graph import Graph
+from toro._graph.running import run
 from toro._index import A, E, I, N, S, Sf, St, T
 from toro._random import seed
 from toro._tensor.base import unwrap, wrap
@@ -52,6 +57,7 @@ __all__ = [
     "E",
     "FormatError",
     "GradError",
+    "Graph",
     "I",
     "IndexedSlices",
     "IndexingError",
@@ -68,6 +74,7 @@ __all__ = [
     "best_device",
     "checked",
     "collate",
+    "compile",
     "custom_grad",
     "describe_record",
     "functional",
@@ -85,9 +92,12 @@ __all__ = [
     "no_grad",
     "parameters",
     "per_sample_grad",
+    "placeholder",
+    "run",
     "save",
     "save_checkpoint",
     "seed",
+    "timeit",
     "tree_map",
     "unwrap",
     "value_and_grad",

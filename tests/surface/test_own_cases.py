@@ -204,6 +204,7 @@ ELSEWHERE = {
     "exchange/test_fingerprint.py": "fingerprint",
     "exchange/test_slices.py": "to_indexed_slices",
     "exchange/test_proto.py": "to_proto of_proto",
+    "fusion/test_compile.py": "fused",
     "tensor/test_files.py": "save load",
     "autograd/test_in_a_chain.py": """grad_wrt grad_of jacobian hessian straight_through scale_grad clip_grad
         tap_grad checkpoint grad_graph""",

@@ -133,6 +133,16 @@ class Shorthand(Base):
 
         return wrap(checkpoint(f, (self.raw, *unwrap(args)), unwrap(kwargs)))
 
+    @overload
+    def fused(self, f: Callable[..., TensorLike], /, *args: Any, **kwargs: Any) -> Tensor: ...
+    @overload
+    def fused(self, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
+    def fused(self, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`f(self, *args, **kwargs)`, fused as by `toro.compile`. A lambda in a loop compiles once."""
+        from toro._fusion.api import fused
+
+        return fused(f, (self, *args), kwargs, {})
+
     def grad_graph(self, limit: int = 60, /, **names: Any) -> GradGraph:
         """The backward graph with its shapes: a picture in a notebook, and a tree in a terminal.
 
