@@ -45,6 +45,7 @@ nav:
   - layout.md
   - frames.md
   - scaling.md
+  - compiling.md
   - performance.md
   - architecture.md
   - reference.md

@@ -6,7 +6,8 @@ import sys
 
 import torch
 
-NAMES = ["overhead", "footprint", "gpt2", "autograd", "storage", "display", "contracts", "frames"]
+NAMES = ["overhead", "footprint", "gpt2", "fusion", "graphs", "autograd", "display", "contracts"]
+NAMES += ["frames", "storage"]
 
 print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}\n", flush=True)
 failed = []

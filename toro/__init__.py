@@ -2,39 +2,48 @@
 
 from torch import no_grad
 
-from toro import shapes as shapes
-from toro import testing as testing
-from toro._autograd.custom import custom_grad
-from toro._autograd.functional import functional
-from toro._autograd.gradcheck import gradcheck
-from toro._autograd.parameters import parameters
-from toro._autograd.products import hvp, jvp, vjp
-from toro._autograd.report import grad_report
-from toro._autograd.transforms import grad, hessian, jacobian, per_sample_grad, value_and_grad, vmap
-from toro._autograd.trees import tree_map
-from toro._contracts import checked, collate, describe_record
-from toro._devices import Cpu, Cuda, best_device
-from toro._dtypes import BF16, C64, C128, F16, F32, F64, I8, I16, I32, I64, U8, Bool
-from toro._errors import (
-    DeviceError,
-    DTypeError,
-    FormatError,
-    GradError,
-    IndexingError,
-    ShapeError,
-    ToroError,
-)
-from toro._frame.frame import TensorFrame
-from toro._frame.ragged import Ragged
-from toro._frame.stypes import stype
-from toro._index import A, E, I, N, S, Sf, St, T
-from toro._random import seed
-from toro._tensor.base import unwrap, wrap
-from toro._tensor.slices import IndexedSlices
-from toro._tensor.tensor import Tensor
-from toro._watch.recorder import watch
-from toro._weights import LoadReport, inspect, load, load_checkpoint, load_into, save, save_checkpoint
-from toro.shapes import Shape
+from toro._collector import collector_paused as _collector_paused
+
+# One sweep of the heap would take longer than all of these imports.
+with _collector_paused():
+    from toro import shapes as shapes
+    from toro import testing as testing
+    from toro._autograd.custom import custom_grad
+    from toro._autograd.functional import functional
+    from toro._autograd.gradcheck import gradcheck
+    from toro._autograd.parameters import parameters
+    from toro._autograd.products import hvp, jvp, vjp
+    from toro._autograd.report import grad_report
+    from toro._autograd.transforms import grad, hessian, jacobian, per_sample_grad, value_and_grad, vmap
+    from toro._autograd.trees import tree_map
+    from toro._contracts import checked, collate, describe_record
+    from toro._devices import Cpu, Cuda, best_device
+    from toro._dtypes import BF16, C64, C128, F16, F32, F64, I8, I16, I32, I64, U8, Bool
+    from toro._errors import (
+        DeviceError,
+        DTypeError,
+        FormatError,
+        GradError,
+        IndexingError,
+        ShapeError,
+        ToroError,
+    )
+    from toro._frame.frame import TensorFrame
+    from toro._frame.ragged import Ragged
+    from toro._frame.stypes import stype
+    from toro._fusion.api import compile
+    from toro._fusion.timing import timeit
+    from toro._graph.feeds import placeholder
+    from toro._graph.graph import Graph
+    from toro._graph.running import run
+    from toro._index import A, E, I, N, S, Sf, St, T
+    from toro._random import seed
+    from toro._tensor.base import unwrap, wrap
+    from toro._tensor.slices import IndexedSlices
+    from toro._tensor.tensor import Tensor
+    from toro._watch.recorder import watch
+    from toro._weights import LoadReport, inspect, load, load_checkpoint, load_into, save, save_checkpoint
+    from toro.shapes import Shape
 
 __all__ = [
     "BF16",
@@ -57,6 +66,7 @@ __all__ = [
     "E",
     "FormatError",
     "GradError",
+    "Graph",
     "I",
     "IndexedSlices",
     "IndexingError",
@@ -75,6 +85,7 @@ __all__ = [
     "best_device",
     "checked",
     "collate",
+    "compile",
     "custom_grad",
     "describe_record",
     "functional",
@@ -92,10 +103,13 @@ __all__ = [
     "no_grad",
     "parameters",
     "per_sample_grad",
+    "placeholder",
+    "run",
     "save",
     "save_checkpoint",
     "seed",
     "stype",
+    "timeit",
     "tree_map",
     "unwrap",
     "value_and_grad",

@@ -1,0 +1,124 @@
+"""What fusion knows of torch's private parts. The slow imports wait for first use."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import operator
+import re
+import traceback
+from collections.abc import Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+
+_FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
+
+
+class QuietFakes(logging.Filter):
+    """A block in which torch's fake kernels do not log the traceback of each error that they raise."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR
+
+    def __enter__(self) -> None:
+        _FAKE_LOG.addFilter(self)
+
+    def __exit__(self, *exception: object) -> None:
+        _FAKE_LOG.removeFilter(self)
+
+
+def is_compilers(error: Exception) -> bool:
+    """Whether torch.compile raised `error` while it traced or compiled, and so before any of it ran."""
+    from torch._dynamo import exc
+
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    kinds = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
+    return isinstance(error, kinds) or "torch._dynamo.convert_frame" in modules
+
+
+def missing_cpp_compiler() -> str | None:
+    """Why the default backend cannot compile for the CPU, if it cannot."""
+    from torch._inductor import config, cpp_builder
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except (RuntimeError, OSError):
+        wanted = config.cpp.cxx if isinstance(config.cpp.cxx, (tuple, list)) else [config.cpp.cxx]
+        return f"there is no working C++ compiler (tried {', '.join(filter(None, wanted))})"
+    return None
+
+
+class _History(dict[str, Any]):
+    """What the compiler has seen of each input. Those whose names match count as having changed already."""
+
+    patterns: list[str]
+
+    def __missing__(self, name: str) -> Any:
+        from torch._dynamo import pgo
+
+        seen = self[name] = pgo.FrameStateSizeEntry()
+        if any(re.match(pattern, name) for pattern in self.patterns):
+            seen.scalar = pgo.auto_dynamic
+        return seen
+
+
+def varying_numbers(code: CodeType, patterns: list[str]) -> contextlib.AbstractContextManager[Any]:
+    """A block in which `code` compiles with the numbers at these names as inputs, and not as constants."""
+    from torch._dynamo import pgo
+
+    if not patterns:
+        return contextlib.nullcontext()
+    # The setting covers ints, and the history floats.
+    history = _History()
+    history.patterns = patterns
+    pgo.get_code_state()[pgo.CodeId.make(code)].automatic_dynamic = history  # type: ignore[assignment]
+    config: Any = torch.compiler.config
+    return config.patch(dynamic_sources=",".join(filter(None, [config.dynamic_sources, *patterns])))  # type: ignore[no-any-return]
+
+
+def without_guards_on_methods(guards: Sequence[Any]) -> list[bool]:
+    """Which guards to keep: not those that check, on each call, that the code of Tensor is still the same."""
+    return [
+        not guard.name.removeprefix("list(").startswith("G['__import_toro_dot__tensor_dot_")
+        for guard in guards
+    ]
+
+
+def let_vary(tensor: torch.Tensor, axis: int) -> None:
+    """Ask the compiler for code that takes any size on this axis of this very object."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
+@functools.cache
+def enter_operators(wrapper: type, entry_prefix: str) -> None:
+    """Enter `wrapper` in the tracer's table of binary operators, for two that it would not hand to the class.
+
+    The tracer takes `wrapper == n` for plain `False` once `n` is a number that may vary, and fails at `<`.
+    Before torch 2.14 it cannot follow `@`; that entry holds only below a function named `entry_prefix`.
+    Nothing changes for operands of other classes.
+    """
+    from torch._dynamo import variables
+    from torch._dynamo.variables.base import VariableTracker
+
+    builtin: Any = variables.BuiltinVariable
+    objects, numbers = variables.UserDefinedObjectVariable, variables.tensor.SymNodeVariable
+
+    def enter(function: Any, kinds: tuple[type, type], method: str, side: int, prefix: str = "") -> None:
+        def handle(tracer: Any, *operands: Any) -> Any:
+            ours, other = operands[side], operands[1 - side]
+            if type(ours.value) is wrapper and tracer.output.root_tx.f_code.co_name.startswith(prefix):
+                return ours.call_method(tracer, method, [other], {})
+            return None
+
+        builtin._binop_handlers().setdefault(function, []).insert(0, (kinds, handle))
+
+    for name, mirrored in {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}.items():
+        enter(getattr(operator, name), (objects, numbers), f"__{name}__", 0)
+        enter(getattr(operator, name), (numbers, objects), f"__{mirrored}__", 1)
+    if torch.__version__ < "2.14":
+        for function in (operator.matmul, operator.imatmul):
+            enter(function, (objects, VariableTracker), "__matmul__", 0, entry_prefix)
+    builtin.call_function_handler_cache.clear()
