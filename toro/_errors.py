@@ -73,6 +73,11 @@ def blend(kind: type[_Kind], *standard: type[Exception]) -> type[_Kind]:
     return cast("type[_Kind]", _blend(bases))
 
 
+def require_function(f: object, operation: str) -> None:
+    if not callable(f):
+        raise blend(ToroError, TypeError)(f"{operation}: expected a function, not {type(f).__name__}.")
+
+
 def _reduce_blended(cls: _Blended) -> tuple[Any, ...]:
     return _blend, (cls.__bases__,)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -118,6 +119,42 @@ def swapped_operator() -> str | None:
             name = caller.f_locals["self"].fn.__name__
             return "__matmul__" if name == "imatmul" else f"__{name.rstrip('_')}__"
     return None
+
+
+def is_tracer(frame: FrameType) -> bool:
+    """Whether `frame` is torch.compile's tracer, which asks for the class of each object that it meets."""
+    return str(frame.f_globals.get("__name__")).startswith("torch._dynamo.")
+
+
+@functools.cache
+def enter_operators(wrapper: type) -> None:
+    """Enter `wrapper` in the tracer's table of binary operators, for two that it would not hand to the class.
+
+    The tracer takes `wrapper == n` for plain `False` once `n` is a number that may vary, and fails at `<`.
+    Before torch 2.14 it cannot follow `@`. Nothing changes for operands of other classes.
+    """
+    from torch._dynamo import variables
+    from torch._dynamo.variables.base import VariableTracker
+
+    builtin: Any = variables.BuiltinVariable
+    objects, numbers = variables.UserDefinedObjectVariable, variables.tensor.SymNodeVariable
+
+    def enter(function: Any, kinds: tuple[type, type], method: str, side: int) -> None:
+        def handle(tracer: Any, *operands: Any) -> Any:
+            ours, other = operands[side], operands[1 - side]
+            if type(ours.value) is wrapper:
+                return ours.call_method(tracer, method, [other], {})
+            return None
+
+        builtin._binop_handlers().setdefault(function, []).insert(0, (kinds, handle))
+
+    for name, mirrored in {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}.items():
+        enter(getattr(operator, name), (objects, numbers), f"__{name}__", 0)
+        enter(getattr(operator, name), (numbers, objects), f"__{mirrored}__", 1)
+    if torch.__version__ < "2.14":
+        for function in (operator.matmul, operator.imatmul):
+            enter(function, (objects, VariableTracker), "__matmul__", 0)
+    builtin.call_function_handler_cache.clear()
 
 
 @contextlib.contextmanager

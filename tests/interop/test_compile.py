@@ -1,5 +1,7 @@
 import operator
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -89,15 +91,26 @@ def test_a_compiled_operator_keeps_the_order_of_mixed_operands_and_writes_in_pla
     assert_close(ours, a)
 
 
-def test_the_matmul_operator_compiles_whole_from_torch_2_14():
-    x = Tensor.randn(4, 4)
-    assert_close(torch.compile(lambda t: t @ t, backend="eager")(x).raw, x.raw @ x.raw)
-    whole = torch.compile(lambda t: t @ t.T, fullgraph=True, backend="eager")
-    if torch.__version__ >= "2.14":
-        assert_close(whole(x).raw, x.raw @ x.raw.T)
-    else:
-        with pytest.raises(RuntimeError, match="matmul"):
-            whole(x)
+FIRST_COMPILATION = """
+import torch
+from toro import Tensor
+
+x = torch.arange(4.0).view(2, 2)
+f = torch.compile(lambda t, k: {}, fullgraph=True, dynamic=True, backend="eager")
+for k in (2, 3, 1):
+    assert f({}, k).raw.equal(((x == k) * x) @ x)
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "given"),
+    [("((t == k) * t) @ t", "Tensor(x)"), ("((Tensor(t) == k) * Tensor(t)) @ Tensor(t)", "x")],
+)
+def test_matmul_and_equality_with_a_varying_number_are_right_from_the_first_compilation(body, given):
+    done = subprocess.run(
+        [sys.executable, "-c", FIRST_COMPILATION.format(body, given)], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_static_combiner_on_an_instance_raises_when_compiled_too():

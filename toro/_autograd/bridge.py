@@ -69,11 +69,6 @@ def named_after(f: Function, transformed: Function) -> Function:
     return functools.update_wrapper(transformed, f, updated=())
 
 
-def require_function(f: object, operation: str) -> None:
-    if not callable(f):
-        raise blend(ToroError, TypeError)(f"{operation}: expected a function, not {sketch(f)}.")
-
-
 def require_mode(mode: str, operation: str) -> None:
     if mode not in ("reverse", "forward"):
         raise blend(ToroError, ValueError)(f"{operation}: mode is 'reverse' or 'forward', not {mode!r}.")

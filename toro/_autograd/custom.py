@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from toro import _torch_private
-from toro._autograd.bridge import Function, is_differentiable, is_tracked, named_after, require_function
+from toro._autograd.bridge import Function, is_differentiable, is_tracked, named_after
 from toro._autograd.rules import Rule, Tensors, attach
 from toro._autograd.trees import emptied, filled, map_paths, sketch, tensors_of
-from toro._errors import GradError, blend
+from toro._errors import GradError, blend, require_function
 from toro._explain import describe
 from toro._tensor.base import unwrap, wrap
 from toro._trees import replace

@@ -9,11 +9,11 @@ import torch
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 from toro import _torch_private
-from toro._autograd.bridge import Function, is_differentiable, is_tracked, on_plain, require_function
+from toro._autograd.bridge import Function, is_differentiable, is_tracked, on_plain
 from toro._autograd.functional import is_applying
 from toro._autograd.rules import Rule, Tensors, attach
 from toro._autograd.trees import emptied, filled, sketch, tensors_of
-from toro._errors import DTypeError, GradError, ShapeError, ToroError, blend
+from toro._errors import DTypeError, GradError, ShapeError, ToroError, blend, require_function
 from toro._explain import describe
 from toro._nodes import label
 from toro._tensor.base import unwrap, wrap_one

@@ -10,14 +10,13 @@ from toro._autograd.bridge import (
     Function,
     Mode,
     on_plain,
-    require_function,
     require_mode,
     run,
     scalar_valued,
 )
 from toro._autograd.crossing import unwrap, wrap
 from toro._autograd.trees import map_paths, sketch
-from toro._errors import ShapeError, blend
+from toro._errors import ShapeError, blend, require_function
 
 
 def jvp(f: Function, primals: Any, tangents: Any, *, has_aux: bool = False) -> tuple[Any, ...]:

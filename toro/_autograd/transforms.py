@@ -12,14 +12,13 @@ from toro._autograd.bridge import (
     Mode,
     named_after,
     on_plain,
-    require_function,
     require_mode,
     run,
     scalar_valued,
 )
 from toro._autograd.crossing import unwrap, wrap
 from toro._autograd.trees import sketch
-from toro._errors import ToroError, blend
+from toro._errors import ToroError, blend, require_function
 
 Argnums = int | Sequence[int]
 Randomness = Literal["error", "different", "same"]

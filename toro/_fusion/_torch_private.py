@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
-import operator
 import re
 import traceback
 from collections.abc import Sequence
@@ -90,35 +88,3 @@ def without_guards_on_methods(guards: Sequence[Any]) -> list[bool]:
 def let_vary(tensor: torch.Tensor, axis: int) -> None:
     """Ask the compiler for code that takes any size on this axis of this very object."""
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
-
-
-@functools.cache
-def enter_operators(wrapper: type, entry_prefix: str) -> None:
-    """Enter `wrapper` in the tracer's table of binary operators, for two that it would not hand to the class.
-
-    The tracer takes `wrapper == n` for plain `False` once `n` is a number that may vary, and fails at `<`.
-    Before torch 2.14 it cannot follow `@`; that entry holds only below a function named `entry_prefix`.
-    Nothing changes for operands of other classes.
-    """
-    from torch._dynamo import variables
-    from torch._dynamo.variables.base import VariableTracker
-
-    builtin: Any = variables.BuiltinVariable
-    objects, numbers = variables.UserDefinedObjectVariable, variables.tensor.SymNodeVariable
-
-    def enter(function: Any, kinds: tuple[type, type], method: str, side: int, prefix: str = "") -> None:
-        def handle(tracer: Any, *operands: Any) -> Any:
-            ours, other = operands[side], operands[1 - side]
-            if type(ours.value) is wrapper and tracer.output.root_tx.f_code.co_name.startswith(prefix):
-                return ours.call_method(tracer, method, [other], {})
-            return None
-
-        builtin._binop_handlers().setdefault(function, []).insert(0, (kinds, handle))
-
-    for name, mirrored in {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}.items():
-        enter(getattr(operator, name), (objects, numbers), f"__{name}__", 0)
-        enter(getattr(operator, name), (numbers, objects), f"__{mirrored}__", 1)
-    if torch.__version__ < "2.14":
-        for function in (operator.matmul, operator.imatmul):
-            enter(function, (objects, VariableTracker), "__matmul__", 0, entry_prefix)
-    builtin.call_function_handler_cache.clear()

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from toro._errors import ToroError, blend
+from toro._errors import require_function
 from toro._fusion.fuser import Fuser
 from toro._tensor.base import wrap, wrap_one
 from toro._tensor.tensor import Tensor
@@ -58,11 +58,6 @@ def _wrapped(value: Any) -> Any:
     # `wrap` takes microseconds to find that a Tensor is no container.
     kind = type(value)
     return value if kind is Tensor else wrap_one(value) if kind is torch.Tensor else wrap(value)
-
-
-def require_function(f: object, operation: str) -> None:
-    if not callable(f):
-        raise blend(ToroError, TypeError)(f"{operation}: expected a function, not {type(f).__name__}.")
 
 
 def _fuser(f: Any, options: dict[str, Any]) -> Fuser:

@@ -15,13 +15,12 @@ from typing import Any
 import torch
 
 from toro._fusion import _torch_private
-from toro._storage.progress import _is_watched
+from toro._storage.progress import is_watched
 from toro._tensor.base import wrap_one
 from toro._tensor.tensor import Tensor
 from toro._torch_private import in_transform
 from toro._trees import children
 
-_ENTRY_PREFIX = "toro_fused_"
 _serials = itertools.count()
 _warned: set[str] = set()
 
@@ -56,10 +55,9 @@ class Fuser:
         self.name, self.options, self.scope = name, options, scope
         self.has_run = False
         self._is_eager = False
-        _torch_private.enter_operators(Tensor, _ENTRY_PREFIX)
         entry: Any = _on_tensors if wraps else _on_plain
         # torch keeps compiled code, and a limit on its amount, for each code object and name.
-        self._code = entry.__code__.replace(co_name=f"{_ENTRY_PREFIX}{next(_serials)}")
+        self._code = entry.__code__.replace(co_name=f"toro_fused_{next(_serials)}")
         # It would look any globals but the entry's own up by their module's name.
         entry = FunctionType(self._code, scope or globals(), argdefs=entry.__defaults__)
         settings = {"fullgraph": True, **options}
@@ -107,7 +105,7 @@ class Fuser:
             self._give_up(f"{cause}. Install one, or set CXX to its path.")
             return False
         with contextlib.suppress(OSError, ValueError):
-            if _is_watched():
+            if is_watched():
                 print(f"toro: compiling {self.name}, which may take a while.", file=sys.stderr, flush=True)
         return True
 

@@ -26,7 +26,7 @@ def human_size(size: float) -> str:
     return f"{size:.1f} TB"
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     stream = sys.stderr
     return stream is not None and (type(stream).__module__.startswith("ipykernel") or stream.isatty())
 
@@ -62,6 +62,6 @@ class Progress:
     def _show(self, text: str) -> None:
         # A terminal that has gone away must not cost a save.
         with contextlib.suppress(OSError, ValueError, AttributeError):
-            if _is_watched():
+            if is_watched():
                 sys.stderr.write("\r" + text)
                 sys.stderr.flush()

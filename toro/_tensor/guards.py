@@ -51,6 +51,8 @@ class Guards(Base):
             caller = sys._getframe().f_back
             if caller is not None and (spot := _torch_private.blind_spot(caller)):
                 _check(self, *spot)
+            elif caller is not None and _torch_private.is_tracer(caller):
+                _torch_private.enter_operators(type(self))  # type: ignore[arg-type]
         return type(self)
 
 
