@@ -9,6 +9,7 @@ import dis
 import functools
 import inspect
 import sys
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -60,6 +61,13 @@ def callee(frame: FrameType) -> tuple[Any, str]:
             vars(value).get(name) if inspect.ismodule(value) else inspect.getattr_static(value, name, None)
         )
     return value, names[-1]
+
+
+def loaded_so_far(frame: FrameType) -> Iterator[tuple[str, Any]]:
+    """Each name that the code before the current instruction loads, with its value if it is a variable."""
+    for step in dis.get_instructions(frame.f_code):
+        if step.offset < frame.f_lasti and step.opname.startswith("LOAD") and isinstance(step.argval, str):
+            yield step.argval, frame.f_locals.get(step.argval, frame.f_globals.get(step.argval))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from toro._callers import callee
+from toro._callers import callee, loaded_so_far
 
 __all__ = ["EinopsTorchBackend", "default_collate_fn_map", "pytree"]
 
@@ -65,11 +65,17 @@ def blind_spot(frame: FrameType) -> tuple[str, FrameType] | None:
 
 
 def _calls_native_apply(frame: FrameType) -> bool:
+    compiler = sys.modules.get("torch._dynamo.utils")
+    if compiler and frame.f_code in getattr(compiler, "orig_code_map", ()):
+        # At a graph break the compiler shuffles the stack past telling, but it loads little besides the callee.
+        return any(name == "apply" or _is_native_apply(value) for name, value in loaded_so_far(frame))
     function, name = callee(frame)
-    while isinstance(function, (functools.partial, staticmethod)):
-        function = function.func if isinstance(function, functools.partial) else function.__func__
-    if function is None:
-        return name == "apply"
+    return name == "apply" if function is None else _is_native_apply(function)
+
+
+def _is_native_apply(function: Any) -> bool:
+    while type(function) in (functools.partial, staticmethod):
+        function = function.func if type(function) is functools.partial else function.__func__
     kind = type(function).__name__
     return kind in ("builtin_function_or_method", "classmethod_descriptor") and function.__name__ == "apply"
 

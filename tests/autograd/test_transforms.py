@@ -245,7 +245,7 @@ def test_bad_argnums_are_refused(transform):
 
 @pytest.mark.parametrize("transform", [*DERIVATIVES, toro.vmap, toro.per_sample_grad])
 def test_a_loss_in_place_of_a_function_is_refused(transform):
-    with pytest.raises(ToroError, match=r"expected a function, not f32\[\]"):
+    with pytest.raises(ToroError, match=r"expected a function, not Tensor"):
         transform(Tensor(1.0))
 
 

@@ -115,11 +115,13 @@ class Untraceable(Double):
 
 @pytest.mark.parametrize("function", [Double, Untraceable])
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_compiled_function_never_loses_the_gradient(backend, function):
-    x = Tensor([1.0]).with_grad()
+@pytest.mark.parametrize("aliased", [False, True])
+def test_a_compiled_function_never_loses_the_gradient(aliased, backend, function):
+    x, double = Tensor([1.0]).with_grad(), function.apply
+    chain = (lambda t: (double(t) + t).sum()) if aliased else lambda t: (function.apply(t) + t).sum()
     torch.compiler.reset()
     try:
-        torch.compile(lambda t: (function.apply(t) + t).sum(), backend=backend)(x).backward()
+        torch.compile(chain, backend=backend)(x).backward()
     except GradError:
         assert x.grad is None
     else:

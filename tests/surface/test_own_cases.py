@@ -103,6 +103,7 @@ case("grouped_mm", halves, groups, offs=torch.tensor([8, 16], dtype=torch.int32)
 # toro's own names, each beside the torch expression that it stands for.
 case("rank", x, reference=torch.Tensor.dim)
 case("elem_count", x, reference=torch.numel)
+case("qr", square, reference=torch.linalg.qr)
 case("sqr", x, reference=lambda t: t * t)
 case("affine", x, 2.0, y, reference=lambda t, a, b: t * a + b)
 case("flatten_all", x, reference=torch.flatten)

@@ -90,7 +90,7 @@ class Reduction(Base):
             return call(fn, self, dtype=dtype) if whole else call(fn, self, dim, keepdim, dtype=dtype)
         out = new(Tensor)
         try:
-            out.raw = fn(self.raw) if whole else fn(self.raw, dim, keepdim)
+            out.raw = fn(self.raw) if whole else fn(self.raw, dim, keepdim) if keepdim else fn(self.raw, dim)
         except Exception as error:
             raise explain(error, fn, (self.raw, unwrap(dim), keepdim))
         return out
