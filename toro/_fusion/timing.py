@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from toro._errors import require_function
+
 # torch.compile may compile on the second call too, and the allocator settles after it.
 _WARM_UP_CALLS = 3
 _SAMPLE_SECONDS, _TOTAL_SECONDS, _FEWEST_SAMPLES = 0.002, 0.5, 7
