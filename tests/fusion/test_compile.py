@@ -3,6 +3,7 @@ import inspect
 import operator
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,6 +39,15 @@ def test_the_default_backend_fuses_a_chain_and_its_gradient(device):
         assert result.grad_fn.name() == "CompiledFunctionBackward"
         assert_close(result.raw, (x * k).tanh().sum())
         assert_close(result.grad_wrt(x).raw, k * (1 - (x * k).tanh() ** 2))
+
+
+def test_a_float_that_is_both_an_operand_and_a_constant_is_never_stale():
+    if not shutil.which("g++") and not shutil.which("clang++"):
+        pytest.skip("no C++ compiler")
+    x, was_on = Tensor([1.0, 2.0]), torch._functorch.config.enable_autograd_cache
+    for k in (1.5, 2.5, 3.5):
+        assert x.fused(lambda x: (x * k).add(x, alpha=k)).tolist() == [2 * k, 4 * k]  # noqa: B023
+    assert torch._functorch.config.enable_autograd_cache == was_on
 
 
 @pytest.mark.parametrize(
@@ -201,3 +211,37 @@ def test_what_is_not_a_function_is_refused():
         toro.compile(3)
     with pytest.raises(TypeError, match="fused: expected a function, not Tensor"):
         Tensor.ones(2).fused(Tensor.ones(2))
+
+
+def test_a_float_that_one_function_needs_as_a_constant_still_varies_in_the_next(counter):
+    def each(make):
+        return [Tensor([2.0]).fused(make(k)).item() for k in (1.0, 2.0, 3.0)]
+
+    assert each(lambda k: lambda x: x.clamp(max=k)) == [1, 2, 2]
+    before = counter.frame_count
+    assert each(lambda k: lambda x: x * k) == [2, 4, 6]
+    assert counter.frame_count == before + 1
+
+
+def test_an_inverted_mask_fuses(counter):
+    x, mask = Tensor([1.0, -2.0, 3.0]), Tensor([True, False, False])
+    assert x.fused(lambda x: x * ~(x < 0) * ~mask).tolist() == [0, 0, 3]
+    assert counter.frame_count == 1
+
+
+def test_closing_over_a_placeholder_records_steps_and_later_calls_still_fuse(counter):
+    def scaled(by):
+        return Tensor([1.0, 2.0]).fused(lambda x: x * by)
+
+    by = toro.placeholder(toro.F32, [])
+    assert toro.run(scaled(by), {by: 3}).tolist() == [3, 6]
+    assert scaled(Tensor(2.0)).tolist() == [2, 4]
+    assert counter.frame_count == 1
+
+
+def test_a_numpy_array_that_is_closed_over_fuses_and_is_read_anew(counter):
+    weights = np.array([1.0, 2.0], dtype=np.float32)
+    for step in range(3):
+        assert Tensor([1.0, 1.0]).fused(lambda x: x * weights).tolist() == [1 + step, 2 + step]  # noqa: B023
+        weights += 1
+    assert counter.frame_count == 1

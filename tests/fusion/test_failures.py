@@ -62,7 +62,7 @@ def test_what_cannot_be_traced_warns_once_with_its_line_and_runs_eagerly(counter
     x = Tensor.zeros(1)
     line = _branching.__code__.co_firstlineno + 2
     with pytest.warns(
-        RuntimeWarning, match=rf"_branching does not compile: .*test_failures.py, line {line}"
+        RuntimeWarning, match=rf"_branching does not compile: .*the values .*test_failures.py, line {line}"
     ) as seen:
         assert [x.fused(_branching).item() for _ in range(3)] == [-1, 4, 6]
     assert [w.filename for w in seen if w.category is RuntimeWarning] == [__file__]
@@ -75,7 +75,7 @@ def test_fullgraph_turns_the_warning_into_torchs_error(counter):
 
 
 def test_past_torchs_limit_on_compilations_it_warns_and_stays_right(counter):
-    with pytest.warns(RuntimeWarning, match="does not compile"):
+    with pytest.warns(RuntimeWarning, match="limit on compilations"):
         for rank in range(1, 12):
             assert Tensor.ones([1] * rank).fused(lambda x: x.sum() + x.rank).item() == 1 + rank
 

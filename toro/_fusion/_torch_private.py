@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 import logging
 import re
+import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -75,6 +78,28 @@ def varying_numbers(code: CodeType, patterns: list[str]) -> contextlib.AbstractC
     pgo.get_code_state()[pgo.CodeId.make(code)].automatic_dynamic = history  # type: ignore[assignment]
     config: Any = torch.compiler.config
     return config.patch(dynamic_sources=",".join(filter(None, [config.dynamic_sources, *patterns])))  # type: ignore[no-any-return]
+
+
+def forget_fixed_floats() -> Callable[[], None]:
+    """Keep earlier compilations from fixing the floats of the next. Calling the result ends that.
+
+    torch notes the floats that it had to fix under names such as `zf1`, and would fix them in any function.
+    Its cache of traced graphs forgets that it fixed one, and would serve the code for another value.
+    """
+    sys.modules["torch._dynamo.symbolic_convert"].TensorifyState.clear()
+    return _graph_cache_switch()()
+
+
+@functools.cache
+def _graph_cache_switch() -> Callable[[], Callable[[], None]]:
+    config: Any = importlib.import_module("torch._functorch.config")
+    # `config.patch` would take tens of microseconds in each call.
+    return config._make_closure_patcher(enable_autograd_cache=False)  # type: ignore[no-any-return]
+
+
+def is_past_the_limit(error: Exception) -> bool:
+    """Whether `error` is the refusal to compile one function yet again."""
+    return isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit)
 
 
 def without_guards_on_methods(guards: Sequence[Any]) -> list[bool]:

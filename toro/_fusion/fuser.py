@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 
 from toro._fusion import _torch_private
@@ -59,20 +60,25 @@ class Fuser:
         # torch keeps compiled code, and a limit on its amount, for each code object and name.
         self._code = entry.__code__.replace(co_name=f"toro_fused_{next(_serials)}")
         # It would look any globals but the entry's own up by their module's name.
-        entry = FunctionType(self._code, scope or globals(), argdefs=entry.__defaults__)
+        self._entry = FunctionType(self._code, scope or globals(), argdefs=entry.__defaults__)
+        self._compile(with_fewer_guards=True)
+
+    def _compile(self, with_fewer_guards: bool) -> None:
+        options = self.options
         settings = {"fullgraph": True, **options}
-        if options.get("mode") is None:  # torch refuses both at once
+        if with_fewer_guards and options.get("mode") is None:  # torch refuses both at once
             lighter = {"guard_filter_fn": _torch_private.without_guards_on_methods}
             settings["options"] = lighter | (options.get("options") or {})
-        self._compiled = torch.compile(entry, **settings)
+        self._compiled = torch.compile(self._entry, **settings)
 
     def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         plain = [arg.raw if type(arg) is Tensor else arg for arg in args]
         tensors = _tensors_in([*plain, *kwargs.values()])
         # torch.compile refuses to start inside a transform, and a graph records the steps themselves.
-        is_symbolic = any(hasattr(type(tensor), "is_symbolic") for tensor in tensors)
+        is_symbolic = _any_symbolic(tensors)
         if self._is_eager or is_symbolic or in_transform() or not (self.has_run or self._can_start(tensors)):
             return f(*args, **kwargs)
+        restore = _torch_private.forget_fixed_floats()
         try:
             with _torch_private.QuietFakes():
                 call = self._compiled if self.has_run else self._first_call
@@ -82,18 +88,27 @@ class Fuser:
             if self.options.get("fullgraph") is False or not _torch_private.is_compilers(error):
                 raise
             failure = error
+        finally:
+            restore()
         # A mistake in `f` raises here, outside the handler, with no trace of the compiler.
         result = f(*args, **kwargs)
+        if _any_symbolic(_tensors_in([result])):  # `f` closes over a placeholder
+            return result
         if self.options.get("fullgraph"):
             raise failure
         self._give_up(f"{self.name} does not compile: {_cause(failure)}")
         return result
 
     def _first_call(self, f: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+        # Choosing among guards builds each twice, which torch cannot do for an array.
+        if any(isinstance(value, np.ndarray) for value in (*args, *kwargs.values(), *_outer_values(f))):
+            self._compile(with_fewer_guards=False)
         numbers = _outer_numbers(f) if self.options.get("dynamic") is None else []
         with _torch_private.varying_numbers(self._code, numbers), warnings.catch_warnings():
             # The tracer says this of toro's error classes, on its way to a mistake that eager code then reports.
             warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
+            # The default backend imports parts of torch that torch itself has deprecated.
+            warnings.filterwarnings("ignore", "`torch.jit.script_method` is")
             result = self._compiled(f, args, kwargs)
         self.has_run = True
         return result
@@ -120,6 +135,10 @@ class Fuser:
             warnings.warn(f"running eagerly, without fusion, since {cause}", RuntimeWarning, stacklevel=level)
 
 
+def _any_symbolic(tensors: list[torch.Tensor]) -> bool:
+    return any(hasattr(type(tensor), "is_symbolic") for tensor in tensors)
+
+
 def _tensors_in(items: list[Any]) -> list[torch.Tensor]:
     """The tensors among `items`, and in their containers."""
     found, seen = [], set()
@@ -136,17 +155,39 @@ def _tensors_in(items: list[Any]) -> list[torch.Tensor]:
 
 def _cause(failure: Exception) -> str:
     """One line of the compiler's error, and the innermost line of the user's that it names."""
+    if _torch_private.is_past_the_limit(failure):
+        return (
+            "it has reached torch's limit on compilations. Each new rank or dtype needs one, and so does each"
+            " value of a number that torch takes as a constant. Pass such a number as a Tensor."
+        )
+    if re.search("guard on data-dependent|Data-dependent branching|operator `bool`", str(failure)):
+        return f"its course depends on the values of a tensor{_place(failure)}."
     text = str(getattr(failure, "inner_exception", failure)).strip() or type(failure).__name__
     # A C++ compiler's own complaint stands far down, after its command line.
     found = re.search(r"((?:fatal )?error: .*)", text) or re.search(
         r"Explanation: (.*?)(\. [A-Z]|\n|$)", text
     )
     cause = (found[1] if found else text.splitlines()[0]).rstrip(".")
+    return f"{cause}{_place(failure)}."
+
+
+def _place(failure: Exception) -> str:
     place = ""
     for file, line in re.findall(r'File "(.*)", line (\d+)', str(failure)):
         if not re.search(r"[\\/](toro[\\/]_|torch[\\/]|contextlib.py)", file):
             place = f", at {file}, line {line}"
-    return f"{cause}{place}."
+    return place
+
+
+def _outer_values(f: Callable[..., Any]) -> list[Any]:
+    """What `f` closes over, and the globals that it names."""
+    if not isinstance(f, FunctionType):
+        return []
+    found = [f.__globals__.get(name) for name in f.__code__.co_names]
+    for cell in f.__closure__ or ():
+        with contextlib.suppress(ValueError):  # a cell that is still empty
+            found.append(cell.cell_contents)
+    return found
 
 
 def _outer_numbers(f: Callable[..., Any]) -> list[str]:
