@@ -88,7 +88,8 @@ FIXING = {
     "chunk": lambda x: x.chunk(2),
     "squeeze": lambda x: x.squeeze(),
     "impossible": lambda x: x.reshape(x.shape[0], 4),
-    "slice of a concrete tensor": lambda x: Tensor.ones(9)[: x.shape[0]],
+    "long split": lambda x: x.split(5000),
+    "every other, backwards": lambda x: x[::-2],
 }
 
 
@@ -113,6 +114,13 @@ SIZED = {
     "positions": lambda x: x + Tensor.arange(x.shape[0])[:, None],
     "factories": lambda x: Tensor.causal_mask(x.shape[0]).softmax(1) @ (x + Tensor.ones(x.shape)),
     "table": lambda x: x + Tensor.arange(2000.0).narrow(0, 0, x.shape[0]).unsqueeze(1),
+    "sliced table": lambda x: x + Tensor.arange(2000.0)[: x.shape[0], None],
+    "short table": lambda x: Tensor.arange(5.0)[: x.shape[0]],
+    "entry of a table": lambda x: Tensor.arange(9.0)[x.shape[0] % 9],
+    "cases": lambda x: x.at(toro.S(0, x.shape[0] // 2), toro.I(x.shape[0] % 3)),
+    "cases on a table": lambda x: Tensor.eye(4).at([toro.St(x.shape[0]), toro.Sf(x.shape[0] - 1)]),
+    "reversed": lambda x: x[::-1, ::-2],
+    "sizes one by one": lambda x: x.new_ones(x.shape[0], 2) + Tensor(1.0).new_zeros(x.shape[0], 1),
     "token": lambda x: x.cat_with(Tensor.ones(1, 2).expand(x.shape[0], -1), dim=1),
     "torch's own view": lambda x: x.through(
         lambda raw: raw.view(raw.size(0), 1, 3).repeat(raw.size(0), 1, 1)[:5]
@@ -144,6 +152,33 @@ def test_what_holds_for_every_size_can_be_asked():
     assert x.exp().shape == x.shape and x.flatten().shape[0] == 3 * n and n + 1 > n >= 0
     assert x.shape[1:] == (3,) and x.flatten().shape[0] - n * 3 == 0
     assert toro.run([n, x.elem_count], {x: torch.ones(4, 3)}) == [4, 12]
+
+
+def test_none_matches_an_unknown_size_in_a_shape():
+    x = placeholder(F32, [None, 3])
+    assert x.shape == (None, 3) and placeholder(F64, x.shape).shape == (None, 3)
+    assert x.shape != (None, 4) and x.shape != (None, None) and x.shape != (None,)
+
+
+def test_a_window_longer_than_the_usual_examples_fixes_no_size():
+    x = placeholder(F32, [1, None])
+    pooled, ragged = x.max_pool1d(2000), x.max_pool1d(2000, ceil_mode=True)
+    assert toro.run([pooled.shape[1], ragged.shape[1]], {x: torch.ones(1, 5000)}) == [2, 3]
+
+
+def test_a_table_that_is_cut_to_an_unknown_size_gets_gradients_and_is_read_in_each_run():
+    x, table = placeholder(F32, [None]), torch.ones(4, requires_grad=True)
+    total = (x * Tensor(table)[: x.shape[0]]).sum()
+    toro.run(total, {x: [2, 3]}).backward()
+    assert table.grad.tolist() == [2, 3, 0, 0]
+    with torch.no_grad():
+        table += 1
+    assert toro.run(total, {x: [2, 3, 4]}).item() == 18
+
+
+def test_numpy_is_told_that_there_are_no_values():
+    with pytest.raises(ToroError, match="none to read"):
+        np.asarray(placeholder(F32, [2]))
 
 
 def test_two_unknown_sizes_may_meet_and_a_run_checks_them():

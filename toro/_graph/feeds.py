@@ -15,6 +15,7 @@ from toro._errors import DeviceError, DTypeError, ShapeError, ToroError, blend
 from toro._explain import describe
 from toro._graph._torch_private import new_symbol
 from toro._graph.arguments import Arguments
+from toro._graph.sizes import Size
 from toro._graph.steps import Memory, Spec, Step, Value
 from toro._graph.symbolic import Symbolic
 from toro._tensor.base import Base, wrap_one
@@ -36,6 +37,8 @@ def placeholder(
     """
     if not isinstance(dtype, torch.dtype):
         raise blend(DTypeError, TypeError)(f"placeholder: {dtype!r} is not a dtype, such as toro.F32.")
+    if isinstance(shape, (list, tuple)):
+        shape = [None if type(size) is Size else size for size in shape]
     if not isinstance(shape, Sequence) or isinstance(shape, str) or not all(map(_is_size, shape)):
         raise blend(ShapeError, ValueError, TypeError)(
             f"placeholder: {shape!r} is not a shape: a list of sizes from 0 up, with None for one that may vary."

@@ -19,6 +19,8 @@ from toro._operations import is_pointwise
 # Sizes with many divisors, at which an operation must work, and sizes at which its shapes may be unusual.
 _LARGE, _SMALL = (720, 1680), (1, 2, 3)
 _LARGE_FOR_REAL = (12, 20)
+# A number from here up stands for "no end", as sys.maxsize does in a slice.
+_NO_SIZE = 1 << 40
 # Sizes for real stand-ins, by the most unknown axes that an operand has.
 _AFFORDABLE = {1: (720, 1680), 2: (240, 360), 3: (48, 72)}
 # In torch 2.10, the fake kernels of these give wrong dtypes.
@@ -80,7 +82,7 @@ def _inferred(operation: Operation) -> Outcome:
             failure = error
     is_fixed = isinstance(failure, SizeWasFixed)
     # Many kernels ask questions of a size that have no answer yet, and give the same shapes whatever it is.
-    for examples in _examples(unknowns, _LARGE_FOR_REAL if operation.is_tried_for_real else _LARGE):
+    for examples in _examples(unknowns, _large_sizes(operation)):
         try:
             trials = [(values, trial(operation, values)) for values in examples[: len(_LARGE)]]
         except Exception as error:
@@ -99,13 +101,30 @@ def _inferred(operation: Operation) -> Outcome:
     )
 
 
-def _examples(unknowns: list[Any], large: tuple[int, int]) -> Iterator[list[dict[Any, int]]]:
+def _large_sizes(operation: Operation) -> list[tuple[int, ...]]:
+    """Pairs of sizes to try. The first exceeds each number in the call, where a shape may change its course."""
+    if operation.is_tried_for_real:
+        return [_LARGE_FOR_REAL]
+    numbers = [size for x in operation.operands if isinstance(x, Spec) for size in x.sizes]
+    operation.arguments.mapped(numbers.append)
+    for formula in operation.unknowns():
+        numbers += [int(atom) for atom in formula.atoms() if atom.is_Integer]
+    most = max([abs(n) for n in numbers if type(n) is int and abs(n) < _NO_SIZE], default=0)
+    factor = 2 * most // _LARGE[0] + 1
+    pairs = [tuple(n * k for n in _LARGE) for k in sorted({factor, 1}, reverse=True)]
+    # `table[:n]` has the size `min(n, len(table))`, which fits `n` only while that is small.
+    is_capped = any("Min" in str(formula) for formula in operation.unknowns())
+    return [*pairs, _SMALL[1:]] if is_capped else pairs
+
+
+def _examples(unknowns: list[Any], larges: list[tuple[int, ...]]) -> Iterator[list[dict[Any, int]]]:
     """Lists of values for the unknown sizes: first all different, and then, as some operations need, alike."""
     symbols = _symbols(unknowns)
-    for spread in (1, 0)[: len(symbols)]:
-        yield [_at(unknowns, n, spread * (n in large)) for n in (*large, *_SMALL)]
-    if len(symbols) > 1:
-        yield [dict.fromkeys(unknowns, n) for n in (*large, *_SMALL)]
+    for large in larges:
+        for spread in (1, 0)[: len(symbols)]:
+            yield [_at(unknowns, n, spread * (n in large)) for n in (*large, *_SMALL)]
+        if len(symbols) > 1:
+            yield [dict.fromkeys(unknowns, n) for n in (*large, *_SMALL)]
 
 
 def _at(unknowns: list[Any], n: int, spread: int = 0) -> dict[Any, int]:

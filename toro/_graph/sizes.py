@@ -89,6 +89,9 @@ class Size:
 
     __slots__ = ("formula", "value")
 
+    # Tells indexing, some layers below, not to ask for the number.
+    is_unknown_size = True
+
     def __init__(self, step: Step) -> None:
         self.value = Value(step, 0)
         self.formula = step.results[0].formula  # type: ignore[union-attr]
@@ -102,16 +105,21 @@ class Size:
 
         return record(func, types, args, kwargs or {})
 
+    def as_symbolic(self, concrete: torch.Tensor) -> Any:
+        """A symbolic view of all of `concrete`, which this size can index."""
+        return self.__torch_function__(torch.Tensor.__getitem__, (), (concrete, ...))
+
     def _refuse(self, *args: Any) -> NoReturn:
         raise blend(ShapeError, RuntimeError)(
             "a size of None may vary from run to run, so Python cannot count, loop or branch on it while the"
-            " graph is built. Arithmetic and tensor methods take x.shape[i] as it is. To slice a concrete"
-            " tensor by it use .narrow(), and to reverse its axis use .flip()."
+            " graph is built. Arithmetic and tensor methods take x.shape[i] as it is."
         )
 
     def _checker(self) -> str:
         """The function that asks the calling method, which must be one that only checks."""
         frame = sys._getframe(2)
+        while frame.f_globals is globals() and frame.f_back:  # a comparison of whole shapes
+            frame = frame.f_back
         asker = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
         return asker if self.formula is not None and _CHECKERS.match(asker) else self._refuse()
 
@@ -148,6 +156,16 @@ class Sizes(tuple[Any, ...]):
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)
         return shape_of(part) if type(index) is slice else part
+
+    def __eq__(self, other: object) -> bool:
+        """`None` matches an unknown size, so a placeholder's shape equals the one that it was given."""
+        if not isinstance(other, tuple) or len(other) != len(self):
+            return False
+        pairs = zip(self, other, strict=True)
+        return super().__eq__(tuple(a if b is None and type(a) is Size else b for a, b in pairs))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def numel(self) -> Any:
         return functools.reduce(operator.mul, self)

@@ -51,7 +51,7 @@ class Operation(NamedTuple):
     def call(self, stand_ins: Sequence[Any]) -> Any:
         args, kwargs = self.arguments.filled(stand_ins)
         if self.name in ("index", "index_put_") and self.function.__name__.startswith("__"):
-            args = (args[0], _without_lone_positions(args[1]), *args[2:])
+            args = (args[0], self._without_lone_positions(self.arguments.args[1], args[1]), *args[2:])
         # Given an axis that counts from the end, these fake kernels answer with a wrong rank.
         if self.name in ("unique", "unique_consecutive") and -args[0].dim() <= (kwargs.get("dim") or 0) < 0:
             kwargs["dim"] += args[0].dim()
@@ -64,13 +64,14 @@ class Operation(NamedTuple):
         items = named if isinstance(named, (tuple, list)) else [named]
         return [item.number for item in items if type(item) is Slot]
 
-
-def _without_lone_positions(index: Any) -> Any:
-    """torch reads the value of a 0-d index, though any value gives the same shape."""
-    if isinstance(index, tuple):
-        return tuple(map(_without_lone_positions, index))
-    is_position = isinstance(index, torch.Tensor) and index.dtype in (torch.int64, torch.int32)
-    return 0 if is_position and not index.dim() else index
+    def _without_lone_positions(self, written: Any, index: Any) -> Any:
+        """torch reads the value of a 0-d index or of a size, though any value gives the same shape."""
+        if isinstance(index, tuple):
+            return tuple(map(self._without_lone_positions, written, index))
+        if type(written) is Slot and type(self.operands[written.number]) is Number:
+            return 0
+        is_position = isinstance(index, torch.Tensor) and index.dtype in (torch.int64, torch.int32)
+        return 0 if is_position and not index.dim() else index
 
 
 class Result(NamedTuple):
