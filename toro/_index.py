@@ -28,6 +28,8 @@ class Case:
             value = getattr(self, field)
             if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
                 continue
+            if hasattr(value, "is_unknown_size"):
+                continue
             try:
                 if isinstance(value, bool) or getattr(value, "dtype", None) is torch.bool:
                     raise TypeError("a bool is a mask, not a position")

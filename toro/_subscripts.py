@@ -49,7 +49,10 @@ def forwards(entries: Sequence[Any], shape: Sequence[int]) -> tuple[tuple[Any, .
     result: list[bool | None] = []
     picked_rank = 0
     for i, entry in enumerate(entries):
-        if is_backwards(entry) and axes[i] < len(shape):
+        if is_backwards(entry) and entry.start is entry.stop is None and entry.step == -1:
+            turned[i] = slice(None)  # whatever the size, which a graph may not know
+            result.append(True)
+        elif is_backwards(entry) and axes[i] < len(shape):
             steps = range(shape[axes[i]])[entry]
             turned[i] = slice(steps[-1], steps[0] + 1, -steps.step) if len(steps) else slice(0, 0)
             result.append(True)

@@ -128,10 +128,10 @@ def is_tracer(frame: FrameType) -> bool:
 
 @functools.cache
 def enter_operators(wrapper: type) -> None:
-    """Enter `wrapper` in the tracer's table of binary operators, for two that it would not hand to the class.
+    """Enter `wrapper` in the tracer's tables of operators, for those that it would not hand to the class.
 
     The tracer takes `wrapper == n` for plain `False` once `n` is a number that may vary, and fails at `<`.
-    Before torch 2.14 it cannot follow `@`. Nothing changes for operands of other classes.
+    Before torch 2.14 it cannot follow `@` or `~`. Nothing changes for operands of other classes.
     """
     from torch._dynamo import variables
     from torch._dynamo.variables.base import VariableTracker
@@ -155,6 +155,17 @@ def enter_operators(wrapper: type) -> None:
         for function in (operator.matmul, operator.imatmul):
             enter(function, (objects, VariableTracker), "__matmul__", 0)
     builtin.call_function_handler_cache.clear()
+    if torch.__version__ < "2.14":
+        usual = builtin._make_handler(operator.invert, [objects], False)
+
+        def invert(tracer: Any, args: Any, kwargs: Any) -> Any:
+            if type(args[0].value) is wrapper:
+                return args[0].call_method(tracer, "__invert__", [], {})
+            return usual(tracer, args, kwargs)
+
+        # The key is the exact class, and the tracer has another for objects that `with` takes.
+        for kind in (objects, variables.ctx_manager.GenericContextWrappingVariable):
+            builtin.call_function_handler_cache[operator.invert, kind] = invert
 
 
 @contextlib.contextmanager

@@ -95,6 +95,9 @@ class Indexing(Base):
             index, flips = _forwards(entries, raw)
             return wrap_one(raw[index].flip(flips) if flips else raw[index])
         except Exception as error:
+            # torch does not hand an index to an unknown size in it, as it does any other call.
+            if not hasattr(raw, "is_symbolic") and (sizes := _unknown_sizes(entries)):
+                return wrap_one(sizes[0].as_symbolic(raw))._read(written)
             raise bad_index(raw, written, entries, error) or explain(error, Raw.__getitem__, (raw, entries))
 
     def _write(self, raw: torch.Tensor, written: Sequence[Any], value: Any) -> None:
@@ -181,6 +184,11 @@ def _forwards(entries: list[Any], raw: torch.Tensor) -> tuple[tuple[Any, ...], l
         if type(entry) is slice and is_backwards(entry):
             return forwards(entries, raw.shape)
     return tuple(entries), []
+
+
+def _unknown_sizes(entries: list[Any]) -> list[Any]:
+    parts = [part for x in entries for part in ((x.start, x.stop, x.step) if type(x) is slice else (x,))]
+    return [part for part in parts if hasattr(part, "is_unknown_size")]
 
 
 def _strays(entries: list[Any], raw: torch.Tensor) -> bool:

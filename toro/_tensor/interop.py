@@ -85,7 +85,7 @@ class Interop(Base):
 
 
 def _implicit_array(raw: torch.Tensor) -> npt.NDArray[Any]:
-    if raw.requires_grad and torch.is_grad_enabled():
+    if not hasattr(raw, "is_symbolic") and raw.requires_grad and torch.is_grad_enabled():
         raise blend(GradError, RuntimeError)(
             f"numpy: {describe(raw)} requires grad, which an array would lose. Use .to_numpy() if you mean to."
         )

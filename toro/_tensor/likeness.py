@@ -133,8 +133,7 @@ class Likeness(Base):
         return call(
             Raw.new_zeros,
             self,
-            size,
-            *more,
+            (size, *more) if more else size,
             dtype=dtype,
             layout=layout,
             device=as_device(device),
@@ -156,8 +155,7 @@ class Likeness(Base):
         return call(
             Raw.new_ones,
             self,
-            size,
-            *more,
+            (size, *more) if more else size,
             dtype=dtype,
             layout=layout,
             device=as_device(device),
@@ -179,8 +177,7 @@ class Likeness(Base):
         return call(
             Raw.new_empty,
             self,
-            size,
-            *more,
+            (size, *more) if more else size,
             dtype=dtype,
             layout=layout,
             device=as_device(device),
