@@ -33,19 +33,19 @@ def _operator(
     A reflected operator is given its in-place form, since numpy hands `array += tensor` over to it too.
     """
 
-    def operate(self: Base, given: Any) -> Tensor:
-        if type(given) is Tensor:
-            other: Any = given.raw
-        elif type(given) in _READY:
-            other = given
-        elif reflects and isinstance(given, np.ndarray) and _is_for_an_augmented_assignment():
-            return reflects(given, np.asarray(self))  # type: ignore[no-any-return]
-        elif (other := _operand(given, self)) is None:
+    def operate(self: Base, other: Any) -> Tensor:
+        if type(other) is Tensor:
+            plain: Any = other.raw
+        elif type(other) in _READY:
+            plain = other
+        elif reflects and isinstance(other, np.ndarray) and _is_for_an_augmented_assignment():
+            return reflects(other, np.asarray(self))  # type: ignore[no-any-return]
+        elif (plain := _operand(other, self)) is None:
             return NotImplemented  # type: ignore[no-any-return]
         try:
-            result = fn(self.raw, other)
+            result = fn(self.raw, plain)
         except Exception as error:
-            raise explain(error, fn, (other, self.raw) if reflects else (self.raw, other), name=name)
+            raise explain(error, fn, (plain, self.raw) if reflects else (self.raw, plain), name=name)
         if type(result) is not Raw:
             return wrap_result(result)
         out = new(Tensor)
@@ -56,17 +56,17 @@ def _operator(
 
 
 def _in_place(name: str, fn: TorchFn) -> Callable[[Base, AnyOperand], Tensor]:
-    def operate(self: Base, given: Any) -> Tensor:
-        if type(given) is Tensor:
-            other: Any = given.raw
-        elif type(given) in _READY:
-            other = given
-        elif (other := _operand(given, self)) is None:
+    def operate(self: Base, other: Any) -> Tensor:
+        if type(other) is Tensor:
+            plain: Any = other.raw
+        elif type(other) in _READY:
+            plain = other
+        elif (plain := _operand(other, self)) is None:
             return NotImplemented  # type: ignore[no-any-return]
         try:
-            fn(self.raw, other)
+            fn(self.raw, plain)
         except Exception as error:
-            raise explain(error, fn, (self.raw, other), name=name)
+            raise explain(error, fn, (self.raw, plain), name=name)
         return self  # type: ignore[return-value]
 
     return operate
