@@ -10,7 +10,6 @@ from typing import Any, Literal
 import torch
 
 from toro._autograd.crossing import unwrap, wrap
-from toro._autograd.sharing import separate
 from toro._autograd.trees import sketch
 from toro._errors import DTypeError, GradError, ToroError, blend
 from toro._explain import describe, explain
@@ -99,13 +98,11 @@ def is_tracked(tensor: torch.Tensor) -> bool:
 def run(operation: str, f: Function, args: tuple[Any, ...], varied: Iterable[Any] = ()) -> Any:
     """`f(*args)`, where `f` calls torch.func to differentiate along the arguments numbered `varied`."""
     try:
-        if not varied or torch.compiler.is_dynamo_compiling():
+        if not varied or torch.compiler.is_dynamo_compiling() or not torch.is_inference_mode_enabled():
             return f(*args)
-        if not torch.is_inference_mode_enabled():
-            return separate(f(*args))
         # In inference mode, older releases of torch.func answer with zeros.
         with torch.inference_mode(False), torch.no_grad():
-            return separate(f(*replace(args, torch.Tensor, _ordinary)))
+            return f(*replace(args, torch.Tensor, _ordinary))
     except Exception as error:
         raise _failure(error, operation, args, varied)  # noqa: B904
 

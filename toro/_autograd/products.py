@@ -15,6 +15,7 @@ from toro._autograd.bridge import (
     scalar_valued,
 )
 from toro._autograd.crossing import unwrap, wrap
+from toro._autograd.sharing import separate
 from toro._autograd.trees import map_paths, sketch
 from toro._errors import ShapeError, blend, require_function
 
@@ -57,7 +58,7 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
         plain = _shaped_like(output, unwrap(cotangents), "vjp", "cotangents")
         # torch 2.10 compiles a backward pass to zeros unless it has traced the forward pass too.
         is_apart = torch.compiler.is_dynamo_compiling() and not was_traced
-        return wrap((torch.compiler.disable(run) if is_apart else run)("vjp", pull, (plain,), (0,)))
+        return wrap(separate((torch.compiler.disable(run) if is_apart else run)("vjp", pull, (plain,), (0,))))
 
     return (wrap(output), pullback, *map(wrap, aux))
 
@@ -80,7 +81,7 @@ def hvp(f: Function, primals: Any, tangents: Any, *, mode: Mode = "reverse") -> 
             return torch.func.jvp(gradient, points[:-1], points[-1])[1]
         return torch.func.vjp(gradient, *points[:-1])[1](points[-1])
 
-    product = run("hvp", multiply, (*args, directions), _all_of(args))
+    product = separate(run("hvp", multiply, (*args, directions), _all_of(args)))
     return wrap(product if type(primals) is tuple else product[0])
 
 

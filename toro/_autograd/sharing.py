@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from toro._torch_private import in_transform
 from toro._trees import replace
 
 
@@ -20,7 +21,11 @@ def separate(gradients: Any) -> Any:
 
     torch gives both terms of a sum the very same gradient, which an update in place would change twice.
     """
-    if torch.compiler.is_compiling() or isinstance(gradients, torch.Tensor):
+    if (
+        torch.compiler.is_compiling()
+        or isinstance(gradients, torch.Tensor)
+        or _is_plainly_separate(gradients)
+    ):
         return gradients
     seen: dict[int, object] = {}
 
@@ -32,3 +37,18 @@ def separate(gradients: Any) -> Any:
         return tensor
 
     return replace(gradients, torch.Tensor, own)
+
+
+def _is_plainly_separate(gradients: Any) -> bool:
+    """A quick look at the usual results, which are tuples and dicts of tensors outside any transform."""
+    if in_transform():
+        return False
+    items, addresses = [gradients], []
+    for item in items:
+        if type(item) is torch.Tensor and item.layout is torch.strided:
+            addresses.append(item.data_ptr() - item.storage_offset() * item.itemsize)
+        elif type(item) is tuple or type(item) is dict:
+            items += item.values() if type(item) is dict else item
+        else:
+            return False
+    return len(set(addresses)) == len(addresses)

@@ -17,6 +17,7 @@ from toro._autograd.bridge import (
     scalar_valued,
 )
 from toro._autograd.crossing import unwrap, wrap
+from toro._autograd.sharing import separate
 from toro._autograd.trees import sketch
 from toro._errors import ToroError, blend, require_function
 
@@ -164,7 +165,8 @@ def _lift(operation: str, f: Function, transform: Function, varied: int | tuple[
     numbers = varied if isinstance(varied, tuple) else (varied,)
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        return wrap(run(operation, transform(on_plain(f, kwargs)), unwrap(args), numbers))
+        result = run(operation, transform(on_plain(f, kwargs)), unwrap(args), numbers)
+        return wrap(separate(result) if numbers else result)
 
     return named_after(f, transformed)
 
