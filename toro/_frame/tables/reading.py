@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import decimal
 import re
@@ -137,6 +138,9 @@ def _converted(name: str, values: Any, may_mix: bool = False) -> Arrow:
             return _converted(name, native.cat.rename_categories(str))
     elif series.dtype == nw.Object:
         return _from_objects(name, series.to_list(), may_mix)
+    elif series.dtype == nw.String and series.implementation.is_polars():
+        # This level hands the text over as it lies, in views.
+        return native.to_arrow(compat_level=nw.dependencies.get_polars().CompatLevel.newest())
     elif isinstance(series.dtype, nw.Enum):
         # Not every release of polars tells Arrow that the order is declared.
         categories = pa.array(series.dtype.categories, pa.large_string())
@@ -210,7 +214,7 @@ def _as_list(cell: Any) -> Any:
 
 def normalised(array: Arrow) -> Arrow:
     if str(array.type) == "string_view":
-        array = array.cast(pa.large_string())
+        array = _from_views(array)
     if is_text(array.type):
         array = pc.dictionary_encode(array)
     if isinstance(array, pa.ChunkedArray):
@@ -222,6 +226,14 @@ def normalised(array: Arrow) -> Arrow:
     if pa.types.is_floating(array.type) and pc.any(is_nan := pc.is_nan(array)).as_py():
         return pc.if_else(is_nan, None, array)
     return array
+
+
+def _from_views(array: Arrow) -> Arrow:
+    """Encoding views where they lie saves a copy of all the text. Older releases of pyarrow cannot."""
+    if isinstance(array, pa.Array) and not array.null_count:
+        with contextlib.suppress(pa.ArrowNotImplementedError):
+            return pc.dictionary_encode(array)
+    return array.cast(pa.large_string())
 
 
 def _compact(array: Arrow) -> Arrow:
