@@ -29,6 +29,11 @@ _NO_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACK
 _NAME_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL", "STORE_FAST_LOAD_FAST")
 
 
+def module_of(frame: FrameType) -> str:
+    """The name of the module whose code `frame` runs."""
+    return str(frame.f_globals.get("__name__"))
+
+
 def is_subscripting(frame: FrameType | None) -> bool:
     """Whether `frame` is evaluating `a[b]` or `a[b] = c`."""
     opcode, argument = _instruction(frame)

@@ -63,6 +63,14 @@ def is_present(device: torch.device) -> bool:
     return device.type in ("cpu", "meta") or torch.device(device.type, device.index or 0) in present()
 
 
+def as_present_device(device: DeviceLike | None, prefix: str) -> torch.device | None:
+    """`as_device`, for a call that torch would not refuse at once if the device is not there."""
+    place = as_device(device)
+    if place is not None and not is_present(place):
+        raise absent(place, prefix)
+    return place
+
+
 def absent(device: DeviceLike, prefix: str = "", also: type[Exception] = RuntimeError) -> DeviceError:
     """The error for a device that is not there.
 

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from toro._callers import callee, loaded_so_far
+from toro._callers import callee, loaded_so_far, module_of
 
 __all__ = ["EinopsTorchBackend", "default_collate_fn_map", "pytree"]
 
@@ -52,7 +52,7 @@ _SPOT_MODULES: Final = frozenset(module for module, _ in BLIND_SPOTS)
 
 def blind_spot(frame: FrameType) -> tuple[str, FrameType] | None:
     """The blind spot that `frame` is in, if any, and the frame that holds its variables."""
-    module = frame.f_globals.get("__name__")
+    module = module_of(frame)
     if module in _SPOT_MODULES:
         # Before Python 3.12, a comprehension has a frame of its own.
         if frame.f_code.co_name == "<listcomp>" and frame.f_back is not None:
@@ -129,7 +129,7 @@ def swapped_operator() -> str | None:
 
 def is_tracer(frame: FrameType) -> bool:
     """Whether `frame` is torch.compile's tracer, which asks for the class of each object that it meets."""
-    return str(frame.f_globals.get("__name__")).startswith("torch._dynamo.")
+    return module_of(frame).startswith("torch._dynamo.")
 
 
 @functools.cache

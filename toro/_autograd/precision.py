@@ -9,8 +9,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from toro._autograd.sharing import memory_of
+from toro._operations import is_in_place
 from toro._tensor.base import Base, unwrap, wrap_one
-from toro._tensor.interop import _is_in_place
 from toro._trees import replace
 
 _WIDER = {
@@ -78,4 +78,4 @@ def _widened(argument: Any) -> Any:
 
 
 def _writes_to_first(func: Callable[..., Any]) -> bool:
-    return _is_in_place(func) or getattr(func, "__name__", "") in ("__setitem__", "__set__")
+    return is_in_place(func) or getattr(func, "__name__", "") == "__set__"

@@ -13,6 +13,7 @@ from einops import EinopsError
 from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from toro import _devices
+from toro._callers import module_of
 from toro._errors import ToroError, blend
 from toro._explain.call import Failure
 from toro._explain.diagnosis import diagnose
@@ -74,13 +75,13 @@ def is_foreign(error: Exception) -> bool:
     if isinstance(error, ToroError) or any(words in str(error) for words in _OUT_OF_MEMORY):
         return True
     frames = traceback.walk_tb(error.__traceback__)
-    return any(_module(frame).partition(".")[0] not in _LIBRARIES for frame, _ in frames)
+    return any(module_of(frame).partition(".")[0] not in _LIBRARIES for frame, _ in frames)
 
 
 def _came_wrapped(raw: torch.Tensor) -> bool:
     """Whether any of toro's running frames was given a Tensor that holds `raw`."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if not _module(frame).startswith("toro."):
+        if not module_of(frame).startswith("toro."):
             break
         values = pytree.tree_leaves(dict(frame.f_locals), is_leaf=_is_wrapper)
         if any(_is_wrapper(value) and value.raw is raw for value in values):
@@ -92,10 +93,6 @@ def _is_wrapper(value: Any) -> bool:
     return type(value).__module__ == "toro"
 
 
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
 def _operation(fn: Any) -> str:
     """The name that the user called.
 
@@ -103,7 +100,7 @@ def _operation(fn: Any) -> str:
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         name = frame.f_code.co_name
-        if not _module(frame).startswith("toro.") or name == "__torch_function__":
+        if not module_of(frame).startswith("toro.") or name == "__torch_function__":
             break
         if name != "__call__" and (name.endswith("__") or not name.startswith("_")) and _is_method(frame):
             return "Tensor" if name == "__init__" else _without_dunder(name)
@@ -117,4 +114,4 @@ def _without_dunder(name: str) -> str:
 def _is_method(frame: FrameType) -> bool:
     """Whether a class of the frame's own module has an attribute of the frame's name."""
     classes = [value for value in frame.f_globals.values() if isinstance(value, type)]
-    return any(cls.__module__ == _module(frame) and frame.f_code.co_name in vars(cls) for cls in classes)
+    return any(cls.__module__ == module_of(frame) and frame.f_code.co_name in vars(cls) for cls in classes)

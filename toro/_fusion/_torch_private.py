@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from toro._callers import module_of
+
 _FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 
@@ -35,7 +37,7 @@ def is_compilers(error: Exception) -> bool:
     """Whether torch.compile raised `error` while it traced or compiled, and so before any of it ran."""
     from torch._dynamo import exc
 
-    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    modules = {module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)}
     kinds = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
     return isinstance(error, kinds) or "torch._dynamo.convert_frame" in modules
 

@@ -13,8 +13,7 @@ import torch
 
 from toro._errors import require_function
 from toro._fusion.fuser import Fuser
-from toro._tensor.base import wrap, wrap_one
-from toro._tensor.tensor import Tensor
+from toro._tensor.base import wrap
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # For the code of a function, or for another callable, a Fuser for each decorator and set of options.
@@ -46,18 +45,12 @@ def fused(
     f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]
 ) -> Any:
     """`f(*args, **kwargs)` through torch.compile, with Tensors in and out."""
-    args = tuple([_wrapped(arg) for arg in args])
-    kwargs = {name: _wrapped(arg) for name, arg in kwargs.items()} if kwargs else kwargs
+    args = tuple([wrap(arg) for arg in args])
+    kwargs = {name: wrap(arg) for name, arg in kwargs.items()} if kwargs else kwargs
     if torch.compiler.is_compiling():
-        return _wrapped(f(*args, **kwargs))
+        return wrap(f(*args, **kwargs))
     require_function(f, "fused")
-    return _wrapped(_fuser(f, options).call(f, args, kwargs))
-
-
-def _wrapped(value: Any) -> Any:
-    # `wrap` takes microseconds to find that a Tensor is no container.
-    kind = type(value)
-    return value if kind is Tensor else wrap_one(value) if kind is torch.Tensor else wrap(value)
+    return wrap(_fuser(f, options).call(f, args, kwargs))
 
 
 def _fuser(f: Any, options: dict[str, Any]) -> Fuser:

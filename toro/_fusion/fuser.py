@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from toro._callers import module_of
 from toro._fusion import _torch_private
 from toro._storage.progress import is_watched
 from toro._tensor.base import wrap_one
@@ -128,9 +129,7 @@ class Fuser:
         self._is_eager = True
         if cause not in _warned:
             _warned.add(cause)
-            modules = (
-                str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe())
-            )
+            modules = (module_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
             level = next((i for i, module in enumerate(modules, 1) if not module.startswith("toro.")), 1)
             warnings.warn(f"running eagerly, without fusion, since {cause}", RuntimeWarning, stacklevel=level)
 

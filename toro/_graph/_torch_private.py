@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from toro._callers import module_of
 from toro._fusion._torch_private import QuietFakes
 
 _Subclass = TypeVar("_Subclass", bound=torch.Tensor)
@@ -32,7 +33,7 @@ def in_custom_function() -> bool:
 def called_by_a_transform() -> bool:
     """Whether a transform is on the stack. Below its own layer of dispatch, it does not count as running."""
     frames = traceback.walk_stack(None)
-    return any(str(frame.f_globals.get("__name__")).startswith("torch._functorch") for frame, _ in frames)
+    return any(module_of(frame).startswith("torch._functorch") for frame, _ in frames)
 
 
 def viewed(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from toro._autograd.trees import sketch
-from toro._devices import DeviceLike, absent, as_device, is_present
+from toro._devices import DeviceLike, as_present_device
 from toro._errors import DeviceError, DTypeError, ShapeError, ToroError, blend
 from toro._explain import describe
 from toro._graph._torch_private import new_symbol
@@ -45,9 +45,7 @@ def placeholder(
         )
     if name is not None and not isinstance(name, str):
         raise blend(ToroError, TypeError)(f"placeholder: the name is {sketch(name)}, not a string.")
-    place = as_device(device)
-    if place is not None and not is_present(place):
-        raise absent(place, "placeholder: ")
+    place = as_present_device(device, "placeholder: ")
     sizes = tuple(new_symbol() if size is None else operator.index(size) for size in shape)
     # A real tensor tells the default device, and the index of a GPU that was named without one.
     spec = Spec(sizes, dtype, torch.empty(0, device=place).device)

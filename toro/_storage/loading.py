@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from toro._collector import collector_paused
-from toro._devices import DeviceLike, absent, as_device, is_present
+from toro._devices import DeviceLike, as_present_device
 from toro._storage.archive import Stored, Unreadable
 from toro._storage.failures import format_error, listing
 from toro._storage.reading import read_tree
@@ -19,7 +19,7 @@ from toro._storage.tree import leaves
 def load_tree(
     source: Any, device: DeviceLike | None, keys: Iterable[Any] | None, mmap: bool, verify: bool
 ) -> dict[Any, Any]:
-    place = _present(device)
+    place = as_present_device(device, "load: ")
     if keys is not None:
         keys = [keys] if isinstance(keys, (str, int)) else list(keys)
     with collector_paused(), open_source(source, keys, verify=verify) as archive:
@@ -31,7 +31,7 @@ def load_one(source: Any, key: str | None, device: DeviceLike | None) -> torch.T
     """The tensor called `key`, or the only one there is."""
     if isinstance(key, torch.device):
         key, device = None, key  # `Tensor.load(path, Cpu)`, as the factories take it
-    place = _present(device)
+    place = as_present_device(device, "load: ")
     with open_source(source, None if key is None else [key]) as archive:
         found = {
             name: leaf for name, leaf in leaves(archive.tree).items() if type(leaf) in (Stored, Unreadable)
@@ -45,10 +45,3 @@ def load_one(source: Any, key: str | None, device: DeviceLike | None) -> torch.T
             )
         [tensor] = read_tree(found, archive.name, device=place).values()
         return tensor  # type: ignore[no-any-return]
-
-
-def _present(device: DeviceLike | None) -> torch.device | None:
-    place = as_device(device)
-    if place is not None and not is_present(place):
-        raise absent(place, "load: ")
-    return place

@@ -191,7 +191,8 @@ def wrap(tree: Any) -> Any:
     >>> wrap({"w": [torch.tensor(1.0)], "name": "layer"})
     {'w': [Tensor f32[]: 1.0], 'name': 'layer'}
     """
-    return replace(tree, Raw, wrap_one)
+    # The walk takes microseconds to find that a Tensor is no container.
+    return tree if type(tree) is Tensor else replace(tree, Raw, wrap_one)
 
 
 @overload

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from toro._callers import module_of
 from toro._errors import ToroError, blend
 
 _SHOWING = re.compile(r"__(repr|str|format)__|_repr_\w+_")
@@ -54,7 +55,7 @@ class Closed:
         """
         callers = []
         for frame, _ in traceback.walk_stack(sys._getframe().f_back):
-            if not str(frame.f_globals.get("__name__")).startswith("toro."):
+            if not module_of(frame).startswith("toro."):
                 break
             callers.append(frame.f_code.co_name)
         if callers and not any(map(_SHOWING.fullmatch, callers)):

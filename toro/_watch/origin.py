@@ -9,6 +9,7 @@ from pathlib import PurePath
 from types import FrameType
 from typing import NamedTuple
 
+from toro._callers import module_of
 from toro._torch_private import called_module
 
 _PLUMBING = frozenset({"toro", "torch", "einops", "contextlib"})
@@ -34,7 +35,7 @@ def here() -> Origin:
     for frame, line in traceback.walk_stack(sys._getframe()):
         module = module or called_module(frame)
         file = frame.f_code.co_filename
-        if str(frame.f_globals.get("__name__")).partition(".")[0] in _PLUMBING:
+        if module_of(frame).partition(".")[0] in _PLUMBING:
             continue
         is_installed = "site-packages" in file or "dist-packages" in file
         if place is None or not is_installed:
@@ -47,7 +48,7 @@ def here() -> Origin:
 
 def is_housekeeping(caller: FrameType | None) -> bool:
     """Whether `caller` is toro at work on values that the user never sees, as in checking an index."""
-    return caller is not None and str(caller.f_globals.get("__name__")).startswith(_HOUSEKEEPING)
+    return caller is not None and module_of(caller).startswith(_HOUSEKEEPING)
 
 
 def short_place(file: str, line: int) -> str:

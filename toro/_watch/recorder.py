@@ -102,7 +102,11 @@ class _Recorder(TorchFunctionMode):
             if self.check and written:
                 arguments = _as_they_are_now(arguments, written)
             began = clock(inputs)
-        result = _call(func, types, args, kwargs)
+        if name in ("index", "index_put_") and Tensor in types:
+            # Called from here with a Tensor as the index, torch would take it for a tuple of indices.
+            result = Tensor.__torch_function__(func, types, tuple(args), kwargs)
+        else:
+            result = func(*args, **kwargs)
         results = tensors_in([unwrap(result)]) or written
         if not results:
             return result
@@ -121,13 +125,6 @@ class _Recorder(TorchFunctionMode):
             if self.check and inputs and (step.nan or step.inf):
                 _refuse_new_fault(name, arguments, results, origin)
         return result
-
-
-def _call(func: Callable[..., Any], types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Called from here with a Tensor as the index, torch would take it for a tuple of indices."""
-    if name_of(func) in ("index", "index_put_") and Tensor in types:
-        return Tensor.__torch_function__(func, types, tuple(args), kwargs)
-    return func(*args, **kwargs)
 
 
 def _as_they_are_now(arguments: Any, written: list[torch.Tensor]) -> Any:
