@@ -16,10 +16,15 @@ with _collector_paused():
     from toro._autograd.report import grad_report
     from toro._autograd.transforms import grad, hessian, jacobian, per_sample_grad, value_and_grad, vmap
     from toro._autograd.trees import tree_map
+    from toro._compile.fusion.api import compile
+    from toro._compile.fusion.timing import timeit
+    from toro._compile.symbolic.feeds import placeholder
+    from toro._compile.symbolic.graph import Graph
+    from toro._compile.symbolic.running import run
     from toro._contracts import checked, collate, describe_record
-    from toro._devices import Cpu, Cuda, best_device
-    from toro._dtypes import BF16, C64, C128, F16, F32, F64, I8, I16, I32, I64, U8, Bool
-    from toro._errors import (
+    from toro._core.devices import Cpu, Cuda, best_device
+    from toro._core.dtypes import BF16, C64, C128, F16, F32, F64, I8, I16, I32, I64, U8, Bool
+    from toro._core.errors import (
         DeviceError,
         DTypeError,
         FormatError,
@@ -28,18 +33,13 @@ with _collector_paused():
         ShapeError,
         ToroError,
     )
+    from toro._core.index_cases import A, E, I, N, S, Sf, St, T
+    from toro._core.seeding import seed
     from toro._frame.frame import TensorFrame
     from toro._frame.ragged import Ragged
     from toro._frame.stypes import stype
-    from toro._fusion.api import compile
-    from toro._fusion.timing import timeit
-    from toro._graph.feeds import placeholder
-    from toro._graph.graph import Graph
-    from toro._graph.running import run
-    from toro._index import A, E, I, N, S, Sf, St, T
-    from toro._random import seed
     from toro._tensor.base import unwrap, wrap
-    from toro._tensor.slices import IndexedSlices
+    from toro._tensor.methods.memory.indexed_slices import IndexedSlices
     from toro._tensor.tensor import Tensor
     from toro._watch.recorder import watch
     from toro._weights import LoadReport, inspect, load, load_checkpoint, load_into, save, save_checkpoint

@@ -10,14 +10,14 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from toro._errors import FormatError, ToroError
+from toro._core.errors import FormatError, ToroError
+from toro._display.table import printable
 from toro._storage.archive import Stored
+from toro._storage.names import leaves
 from toro._storage.reading import check_tree, read_tree
 from toro._storage.saving import parse_size, save_tree
 from toro._storage.shards import KEPT_OPEN
 from toro._storage.sources import open_source
-from toro._storage.tree import leaves
-from toro._table import printable
 from toro._weights.comparing import compare
 from toro._weights.inventory import as_json, take_inventory
 

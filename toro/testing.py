@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from toro._tensor.base import unwrap
-from toro._tensor.data import to_raw
+from toro._tensor.methods.create.data import to_raw
 
 __all__ = ["assert_close"]
 

@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import toro
 from tests.devices.traffic import Traffic
-from tests.surface import catalogue, database
-from tests.surface.test_operator_database import _call
-from tests.surface.test_own_cases import CASES as OWN_CASES
+from tests.tensor.surface import catalogue, database
+from tests.tensor.surface.test_operator_database import _call
+from tests.tensor.surface.test_own_cases import CASES as OWN_CASES
 
 SAMPLES = 6
 

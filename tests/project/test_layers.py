@@ -37,7 +37,7 @@ def test_imports_point_down():
         (path.name, name)
         for path in FILES
         for name in _imports(path)
-        if name.startswith("toro.") and path.name != "shorthand.py"
+        if name.startswith("toro.") and path.name != "higher_layers.py"
         if (target := name.split(".")[1]) != _part(path)
         if LEVELS.get(target, LEVELS["__init__"]) >= LEVELS[_part(path)]
     ]

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from toro import _torch_private
-from toro._autograd.bridge import Function, is_differentiable, is_tracked, named_after
 from toro._autograd.rules import Rule, Tensors, attach
+from toro._autograd.torch_func import Function, is_differentiable, is_tracked, named_after
 from toro._autograd.trees import emptied, filled, map_paths, sketch, tensors_of
-from toro._errors import GradError, blend, require_function
+from toro._compat.blind_spots import in_transform, version
+from toro._core.errors import GradError, blend, require_function
+from toro._core.trees import replace
 from toro._explain import describe
 from toro._tensor.base import unwrap, wrap
-from toro._trees import replace
 
 
 def custom_grad(forward: Function, backward: Function) -> Function:
@@ -108,7 +108,7 @@ def _evaluate(name: str, forward: Function, inputs: tuple[Any, ...]) -> Any:
     try:
         output = forward(untracked)
     except RuntimeError as error:
-        if "data pointer" not in str(error) or not _torch_private.in_transform():
+        if "data pointer" not in str(error) or not in_transform():
             raise
         output = _below_transforms(forward, untracked)
     if _versions(untracked) != versions:
@@ -157,7 +157,7 @@ def _below_transforms(forward: Function, inputs: tuple[Any, ...]) -> Any:
 def _versions(tree: Any) -> list[int]:
     if torch.compiler.is_dynamo_compiling():
         return []
-    return [_torch_private.version(torch.func.debug_unwrap(tensor)) for tensor in tensors_of(tree)]
+    return [version(torch.func.debug_unwrap(tensor)) for tensor in tensors_of(tree)]
 
 
 def _is_enclosed(returned: Any, only_input: Any) -> bool:

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from toro import _torch_private
-from toro._autograd.bridge import Function
 from toro._autograd.crossing import unwrap, wrap
+from toro._autograd.torch_func import Function
 from toro._autograd.trees import sketch
-from toro._errors import ToroError, blend
+from toro._compat.blind_spots import in_transform
+from toro._core.errors import ToroError, blend
 from toro._tensor.base import wrap_one
-from toro._tensor.modules import refuse_hidden_tensors
+from toro._tensor.hidden_tensors import refuse_hidden_tensors
 from toro._tensor.tensor import Tensor
 
 _applying = ContextVar("applying", default=False)
@@ -77,7 +77,7 @@ def is_applying() -> bool:
 def _call(
     module: torch.nn.Module, params: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    if torch.compiler.is_dynamo_compiling() or _torch_private.in_transform() or not torch.is_grad_enabled():
+    if torch.compiler.is_dynamo_compiling() or in_transform() or not torch.is_grad_enabled():
         return torch.func.functional_call(module, params, args, kwargs)
     with ExitStack() as stack:
         stack.callback(_applying.reset, _applying.set(True))

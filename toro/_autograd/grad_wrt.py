@@ -9,14 +9,14 @@ import torch
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
-from toro import _torch_private
 from toro._autograd.sharing import separate
 from toro._autograd.trees import leaves, map_paths, sketch
-from toro._errors import GradError, blend
+from toro._compat.blind_spots import is_once_differentiable
+from toro._core.backward_nodes import inputs_of, leading_to, node_of, notes_of, reachable
+from toro._core.errors import GradError, blend
 from toro._explain import describe, explain
-from toro._nodes import inputs_of, leading_to, node_of, notes_of, reachable
 from toro._tensor.base import unwrap, wrap_one
-from toro._tensor.modules import refuse_hidden_tensors
+from toro._tensor.hidden_tensors import refuse_hidden_tensors
 
 # On the node of a gradient, the node of its loss. A gradient depends on all that its loss depends on,
 # though its own graph leaves out the inputs in which the loss is linear.
@@ -92,7 +92,7 @@ def _functions_between(loss: torch.Tensor, tensors: list[torch.Tensor]) -> list[
         on_the_way = leading_to(graph, [node_of(tensor) for tensor in tensors])
         functions = [node for node in functions if node in on_the_way]
     for node in functions:
-        if _torch_private.is_once_differentiable(node):
+        if is_once_differentiable(node):
             raise _refusal(
                 f"create_graph=True needs second derivatives, and {node.name()} has none: it is compiled or"
                 " once_differentiable. Compute the loss without it, or compile a transform such as toro.hessian."
@@ -124,7 +124,7 @@ def _refuse_unused(loss: torch.Tensor, without_gradient: list[tuple[str, torch.T
 
 
 def _is_toros(node: Node) -> bool:
-    return hasattr(node, "toro_rule") and not _torch_private.is_once_differentiable(node)
+    return hasattr(node, "toro_rule") and not is_once_differentiable(node)
 
 
 def _inputs_and_origin(node: Node) -> list[Node]:

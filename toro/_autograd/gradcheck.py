@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from toro._autograd.bridge import Function, is_differentiable
 from toro._autograd.precision import DoublePrecision, widen
+from toro._autograd.torch_func import Function, is_differentiable
 from toro._autograd.trees import leaves, map_paths, sketch
-from toro._errors import DTypeError, GradError, ToroError, blend, require_function
+from toro._core.errors import DTypeError, GradError, ToroError, blend, require_function
+from toro._display.table import Table
 from toro._explain import describe
-from toro._table import Table
 from toro._tensor.base import unwrap, wrap
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from toro._errors import GradError, ToroError, blend
+from toro._core.errors import GradError, ToroError, blend
+from toro._core.trees import children
 from toro._explain import describe
 from toro._tensor.base import Base
-from toro._tensor.modules import refuse_hidden_tensors
-from toro._trees import children
+from toro._tensor.hidden_tensors import refuse_hidden_tensors
 
 _SETTINGS = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
 

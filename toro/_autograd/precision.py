@@ -9,9 +9,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from toro._autograd.sharing import memory_of
-from toro._operations import is_in_place
+from toro._core.operations import is_in_place
+from toro._core.trees import replace
 from toro._tensor.base import Base, unwrap, wrap_one
-from toro._trees import replace
 
 _WIDER = {
     torch.float16: torch.float64,

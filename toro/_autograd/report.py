@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from toro._autograd.trees import leaves, named_tensors, sketch
+from toro._core.errors import ShapeError, ToroError, blend
+from toro._display.table import Table
 from toro._distributed.parts import whole_here
-from toro._errors import ShapeError, ToroError, blend
 from toro._explain import describe
-from toro._table import Table
 from toro._tensor.base import unwrap
 
 Status = Literal["ok", "missing", "zero", "not finite"]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from toro import _torch_private
-from toro._errors import GradError, blend
+from toro._compat.blind_spots import break_graph, in_transform
+from toro._core.errors import GradError, blend
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -37,9 +37,9 @@ def attach(rule: Rule, values: list[torch.Tensor], inputs: list[torch.Tensor]) -
     """Copies of the untracked `values`, whose gradients reach `inputs` by way of `rule`."""
     if not torch.compiler.is_dynamo_compiling():
         return _attach_eagerly(rule, values, inputs)
-    if rule.has_effects or _torch_private.in_transform() or any(_has_tangent(x) for x in inputs):
+    if rule.has_effects or in_transform() or any(_has_tangent(x) for x in inputs):
         # Inside a transform or in forward mode, torch.compile drops a Function's backward and gives zeros.
-        _torch_private.break_graph(f"{rule.name} must run eagerly here. Compile without fullgraph=True.")
+        break_graph(f"{rule.name} must run eagerly here. Compile without fullgraph=True.")
         return torch.compiler.disable(_attach_eagerly)(rule, values, inputs)  # type: ignore[no-any-return]
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
         # With nothing to track, torch.compile miscounts the arguments of `forward`.

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from toro._torch_private import in_transform
-from toro._trees import replace
+from toro._compat.blind_spots import in_transform
+from toro._core.trees import replace
 
 
 def memory_of(tensor: torch.Tensor) -> object:

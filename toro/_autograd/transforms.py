@@ -7,19 +7,11 @@ from typing import Any, Literal
 
 import torch
 
-from toro._autograd.bridge import (
-    Function,
-    Mode,
-    named_after,
-    on_plain,
-    require_mode,
-    run,
-    scalar_valued,
-)
 from toro._autograd.crossing import unwrap, wrap
 from toro._autograd.sharing import separate
+from toro._autograd.torch_func import Function, Mode, named_after, on_plain, require_mode, run, scalar_valued
 from toro._autograd.trees import sketch
-from toro._errors import ToroError, blend, require_function
+from toro._core.errors import ToroError, blend, require_function
 
 Argnums = int | Sequence[int]
 Randomness = Literal["error", "different", "same"]

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from toro._errors import ShapeError, ToroError, blend
+from toro._core.errors import ShapeError, ToroError, blend
+from toro._core.trees import _rebuild, children
 from toro._explain import describe
 from toro._tensor.base import Base, unwrap, wrap
-from toro._tensor.modules import refuse_hidden_tensors
-from toro._trees import _rebuild, children
+from toro._tensor.hidden_tensors import refuse_hidden_tensors
 
 
 def tree_map(f: Callable[..., Any], /, *trees: Any) -> Any:

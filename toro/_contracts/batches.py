@@ -10,12 +10,12 @@ import torch
 
 from toro._contracts.promotion import common_dtype, holds
 from toro._contracts.records import KINDS, fields_of
-from toro._dtypes import short_name
-from toro._errors import DeviceError, DTypeError, ShapeError, ToroError, blend
+from toro._core.dtypes import short_name
+from toro._core.errors import DeviceError, DTypeError, ShapeError, ToroError, blend
 from toro._exchange.numbers import read_as
 from toro._explain import describe, explain
 from toro._tensor.base import Base, wrap_one
-from toro._tensor.data import to_raw
+from toro._tensor.methods.create.data import to_raw
 
 _WIDEST = {complex: torch.complex128, float: torch.float64, int: torch.int64, bool: torch.bool}
 

@@ -17,7 +17,7 @@ import torch
 import typing_extensions
 
 from toro._contracts.hints import Resolver
-from toro._errors import ToroError, blend
+from toro._core.errors import ToroError, blend
 from toro._matching.matcher import Bound, Fault, Label, match
 from toro._matching.patterns import Pattern
 from toro._tensor.base import Base

@@ -12,7 +12,7 @@ from typing import Any
 from toro._contracts.classes import check_dataclass, check_model
 from toro._contracts.functions import checked_function
 from toro._contracts.records import is_model
-from toro._errors import ToroError, blend
+from toro._core.errors import ToroError, blend
 
 
 def decorate(target: Any, frame: FrameType) -> Any:

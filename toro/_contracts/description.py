@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from toro._contracts.records import KINDS, fields_of
-from toro._errors import ToroError, blend
+from toro._core.errors import ToroError, blend
+from toro._display.table import Table
 from toro._explain import describe
-from toro._table import Table
 from toro._tensor.base import Base
 
 _MOST_ITEMS = 8

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+from toro._compat.blind_spots import at_compile_time
 from toro._contracts.checks import Builder, Check
 from toro._contracts.choices import finish
 from toro._contracts.hints import NotYet, Resolver, annotations_of, without_data
 from toro._matching.faults import error_for
 from toro._matching.matcher import Bound
-from toro._torch_private import at_compile_time
 
 # The position, the name and the check of a parameter, whether it goes by keyword, and its default if that needs a
 # check. In place of a position, `**kwargs` has the keywords that go to other parameters.

@@ -16,7 +16,7 @@ from typing import Annotated, Any
 import typing_extensions
 
 from toro._contracts.records import is_model, is_named_tuple
-from toro._errors import ToroError, blend
+from toro._core.errors import ToroError, blend
 
 _MENTIONS_A_SHAPE = re.compile(r"\bShape\(|\bTensor\[")
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from toro._display import palette
-from toro._display.reading import unexpanded
 from toro._display.shrinking import LONGEST_SIDE, block_shape, shrink
 from toro._display.stats import Stats
+from toro._display.values import unexpanded
 
 # A byte a cell keeps the HTML under 100 kB even if nothing compresses.
 _MOST_CELLS = 40_000

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from toro._display.reading import pieces, real, stored
+from toro._display.values import pieces, real, stored
 
 
 def histogram(values: torch.Tensor, low: float, high: float, bins: int, stride: int = 1) -> torch.Tensor:

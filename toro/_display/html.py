@@ -11,6 +11,7 @@ from html import escape
 
 import torch
 
+from toro._compat.blind_spots import unobserved
 from toro._display import palette
 from toro._display.headline import number
 from toro._display.heat_map import heat_map, scale_limit
@@ -18,7 +19,6 @@ from toro._display.histogram import bin_range, histogram, sampling_stride
 from toro._display.stats import Stats
 from toro._display.summary import SMALL, Overview, overview
 from toro._display.text import shown_shape, values_text
-from toro._torch_private import unobserved
 
 _BINS, _BARS_WIDTH, _BARS_HEIGHT, _MOST_COUNTED = 48, 192, 56, 1_000_000
 _LONGEST_LABEL, _MOST_LISTED, _LONGEST_LISTING = 500, 6**4, 20_000

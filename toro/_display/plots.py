@@ -9,14 +9,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from toro._compat.blind_spots import unobserved
+from toro._core.errors import ShapeError, ToroError, blend
 from toro._display import headline, palette
 from toro._display.heat_map import heat_map, scale_limit
 from toro._display.histogram import bin_range, histogram
-from toro._display.reading import readable, real
 from toro._display.stats import Stats, extent, stats
-from toro._errors import ShapeError, ToroError, blend
+from toro._display.values import readable, real
 from toro._explain import describe
-from toro._torch_private import unobserved
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from toro._display.reading import piece_size, real
+from toro._display.values import piece_size, real
 
 _MOST_SLICES = 144
 LONGEST_SIDE = 400

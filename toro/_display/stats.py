@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from toro._display.reading import pieces, real, stored
+from toro._display.values import pieces, real, stored
 
 
 class Stats(NamedTuple):

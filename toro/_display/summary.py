@@ -6,14 +6,14 @@ import dataclasses
 
 import torch
 
+from toro._compat.blind_spots import unobserved
+from toro._core.errors import ToroError
 from toro._display import headline
-from toro._display.reading import readable
 from toro._display.stats import Stats, stats
 from toro._display.text import values_text
+from toro._display.values import readable
 from toro._distributed.parts import is_distributed, is_member, is_partial, is_whole_here, local_part
-from toro._errors import ToroError
 from toro._explain import describe
-from toro._torch_private import unobserved
 
 # `repr` shows every value of a tensor with up to this many.
 SMALL = 100

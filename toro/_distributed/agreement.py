@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from toro._errors import ToroError, blend
+from toro._core.errors import ToroError, blend
 
 
 @dataclass

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
-from toro._dtypes import short_name
-from toro._errors import DeviceError, blend
-from toro._subscripts import first_axes
+from toro._core.dtypes import short_name
+from toro._core.errors import DeviceError, blend
+from toro._core.subscripts import first_axes
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
+from toro._core.dtypes import short_name
+from toro._core.errors import DeviceError, ShapeError, ToroError, blend
 from toro._distributed.parts import is_distributed
-from toro._dtypes import short_name
-from toro._errors import DeviceError, ShapeError, ToroError, blend
 
 # Making a mesh can make a process group, so each kind of device gets one for the life of the default group.
 _DEFAULT_MESHES: dict[str, tuple[weakref.ref[Any], DeviceMesh]] = {}

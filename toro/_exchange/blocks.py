@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import torch
 
+from toro._core.errors import DeviceError, DTypeError, ShapeError, blend
+from toro._core.memory_order import reversed_axes
 from toro._distributed.parts import whole_here
-from toro._errors import DeviceError, DTypeError, ShapeError, blend
 from toro._explain import describe
-from toro._orders import reversed_axes
 
 
 def blocks(operation: str, raw: torch.Tensor, most: int, fortran: bool = False) -> Iterator[torch.Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from toro._errors import DTypeError, FormatError, ShapeError, ToroError, blend
+from toro._core.errors import DTypeError, FormatError, ShapeError, ToroError, blend
 from toro._exchange.blocks import blocks
 from toro._exchange.numbers import read_as
 from toro._explain import describe

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from toro._dtypes import short_name
-from toro._errors import DTypeError, ToroError, blend
+from toro._core.dtypes import short_name
+from toro._core.errors import DTypeError, ToroError, blend
 
 
 def read_as(values: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:

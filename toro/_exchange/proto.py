@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from toro._errors import DTypeError, FormatError, ToroError, blend
+from toro._core.errors import DTypeError, FormatError, ToroError, blend
 from toro._exchange.blocks import blocks, copy_of
 from toro._explain import describe
 

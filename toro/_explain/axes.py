@@ -6,7 +6,7 @@ import ast
 import math
 import re
 
-from toro._errors import ShapeError
+from toro._core.errors import ShapeError
 from toro._explain.call import Diagnosis, Failure
 from toro._explain.operands import describe
 

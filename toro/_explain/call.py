@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from toro._errors import ToroError
+from toro._core.errors import ToroError
 from toro._explain.operands import describe, list_operands
 
 

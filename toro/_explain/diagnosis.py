@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 
+from toro._compat.blind_spots import unobserved
 from toro._explain import axes, gradients, placement, ranges, sharding, sizes
 from toro._explain.call import Diagnosis, Failure
-from toro._torch_private import unobserved
 
 # The first that knows the mistake wins.
 _KNOWN = (

@@ -12,15 +12,15 @@ import torch
 from einops import EinopsError
 from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
-from toro import _devices
-from toro._callers import module_of
-from toro._errors import ToroError, blend
+from toro._compat.blind_spots import pytree
+from toro._compat.callers import module_of
+from toro._core import devices
+from toro._core.errors import ToroError, blend
+from toro._core.operations import name_of
 from toro._explain.call import Failure
 from toro._explain.diagnosis import diagnose
 from toro._explain.kinds import kind_of
 from toro._explain.operands import tensors_in
-from toro._operations import name_of
-from toro._torch_private import pytree
 
 # Exact classes. Any other may have a constructor or attributes that a blend would lose.
 COMMON = (
@@ -54,9 +54,9 @@ def explain(
     failure = Failure(name_of(fn), args, kwargs or {}, tensors_in(arguments), str(error).strip())
     name = name or _operation(fn)
     prefix = f"{name}: {failure.operands}{': ' if failure.tensors else ''}"
-    missing = [a for a in arguments if isinstance(a, torch.device) and not _devices.is_present(a)]
+    missing = [a for a in arguments if isinstance(a, torch.device) and not devices.is_present(a)]
     if missing:
-        explained: Exception = _devices.absent(missing[0], prefix, type(error))
+        explained: Exception = devices.absent(missing[0], prefix, type(error))
     elif type(error) not in COMMON:
         return error
     elif found := diagnose(failure):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from toro._errors import GradError
+from toro._core.errors import GradError
 from toro._explain.call import Diagnosis, Failure
 from toro._explain.operands import describe
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from toro._errors import IndexingError, blend
+from toro._core.errors import IndexingError, blend
+from toro._core.index_cases import Case, T
+from toro._core.subscripts import axes_taken, first_axes, is_mask, out_of_range
 from toro._explain.failure import COMMON, is_foreign
 from toro._explain.operands import describe
-from toro._index import Case, T
-from toro._subscripts import axes_taken, first_axes, is_mask, out_of_range
 
 _LONGEST_NAME = 60
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from toro._errors import DeviceError, DTypeError, GradError, IndexingError, ShapeError, ToroError
+from toro._core.errors import DeviceError, DTypeError, GradError, IndexingError, ShapeError, ToroError
 
 # The first match wins: a message about gradients or devices often mentions a size or a type too.
 _RULES: tuple[tuple[type[ToroError], str], ...] = (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from toro._dtypes import short_name
+from toro._core.dtypes import short_name
 
 _MOST_LISTED = 8
 

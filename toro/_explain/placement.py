@@ -7,8 +7,8 @@ import re
 
 import torch
 
-from toro import _dtypes
-from toro._errors import DeviceError, DTypeError
+from toro._core import dtypes
+from toro._core.errors import DeviceError, DTypeError
 from toro._explain.call import Diagnosis, Failure
 from toro._explain.operands import describe
 
@@ -28,7 +28,7 @@ _TAKES_FLOATS = re.compile(
 
 
 def _constant(dtype: torch.dtype) -> str:
-    return next((name for name, value in vars(_dtypes).items() if value is dtype), str(dtype))
+    return next((name for name, value in vars(dtypes).items() if value is dtype), str(dtype))
 
 
 def _where(failure: Failure, tensors: list[torch.Tensor]) -> str:
@@ -63,7 +63,7 @@ def mixed_dtypes(failure: Failure) -> Diagnosis | None:
     target = tensors[0].dtype if failure.function.endswith("_") else _common_dtype(tensors)
     others = [x for x in tensors if x.dtype != target]
     here = next((x for x in tensors if x.dtype == target), tensors[-1])
-    sides = [f"{failure.role(x)} is {_dtypes.short_name(x.dtype)}" for x in (others[0], here)]
+    sides = [f"{failure.role(x)} is {dtypes.short_name(x.dtype)}" for x in (others[0], here)]
     detail = f": {', and '.join(sides)}" if "left" in "".join(sides) else ""
     cure = f"Use .to_dtype({_constant(target)}) on {_where(failure, others)}."
     return Diagnosis(DTypeError, f"{failure.operands} must have one dtype{detail}.", cure, others)
@@ -99,7 +99,9 @@ def needs_class_numbers(failure: Failure) -> Diagnosis | None:
     if position is None or "Long" not in failure.message or failure.tensors[position].dtype == torch.int64:
         return None
     labels = failure.tensors[position]
-    cause = f"{failure.operands}: positions and class numbers must be i64, not {_dtypes.short_name(labels.dtype)}."
+    cause = (
+        f"{failure.operands}: positions and class numbers must be i64, not {dtypes.short_name(labels.dtype)}."
+    )
     return Diagnosis(
         DTypeError, cause, f"If they are whole numbers, use .to_dtype(I64) on {describe(labels)}."
     )

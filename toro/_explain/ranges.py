@@ -9,8 +9,8 @@ import re
 
 import torch
 
+from toro._core.errors import IndexingError
 from toro._distributed.parts import is_distributed
-from toro._errors import IndexingError
 from toro._explain.call import Diagnosis, Failure
 
 _OUT_OF_RANGE = re.compile(r"out of (range|(DATA )?bounds)|Class values must")

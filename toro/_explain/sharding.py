@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from toro._core.errors import DeviceError, ShapeError
 from toro._distributed.parts import is_distributed, spread
-from toro._errors import DeviceError, ShapeError
 from toro._explain.call import Diagnosis, Failure
 from toro._explain.operands import describe
 

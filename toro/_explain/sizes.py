@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import torch
 
-from toro._errors import ShapeError
+from toro._core.errors import ShapeError
+from toro._core.operations import is_pointwise
 from toro._explain.call import Diagnosis, Failure
 from toro._explain.operands import describe
-from toro._operations import is_pointwise
 
 _PRODUCTS = ("matmul", "rmatmul", "mm", "bmm", "mv", "dot")
 _RANKS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}

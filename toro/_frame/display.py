@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from toro._display.table import Table, printable
 from toro._frame.columns import names_of
 from toro._frame.decoding import decoded, stored
 from toro._frame.measuring import Cells
 from toro._frame.schema import Column, Schema
 from toro._frame.stypes import CODED, stype
-from toro._table import Table, printable
 
 if TYPE_CHECKING:
     from toro._frame.frame import TensorFrame

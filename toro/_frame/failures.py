@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from toro._errors import DTypeError, IndexingError, ShapeError, ToroError, blend
+from toro._core.errors import DTypeError, IndexingError, ShapeError, ToroError, blend
 
 
 def bad_key(message: str) -> ToroError:

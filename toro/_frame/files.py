@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from toro._errors import ToroError
+from toro._core.errors import ToroError
 from toro._frame.joining import tensors_of
 from toro._frame.ragged import Ragged
 from toro._frame.schema import Column, Schema

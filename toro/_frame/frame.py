@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from toro._devices import DeviceLike
+from toro._compat.blind_spots import default_collate_fn_map
+from toro._core.devices import DeviceLike
 from toro._frame import ragged
 from toro._frame.failures import bad_value
 from toro._frame.ragged import Ragged
@@ -19,7 +20,6 @@ from toro._storage.aliases import PathLike, Source
 from toro._tensor.aliases import TensorLike
 from toro._tensor.base import wrap_one
 from toro._tensor.tensor import Tensor
-from toro._torch_private import default_collate_fn_map
 
 if TYPE_CHECKING:
     from toro._frame.schema import Schema
@@ -86,7 +86,7 @@ class TensorFrame:
 
     def to_table(self, backend: Literal["pandas", "polars", "pyarrow", "dict"] | None = None) -> Any:
         """Decode into a table of `backend`'s. The default is the kind that the frame came from, or a dict."""
-        from toro._frame.tables.writing import to_table
+        from toro._frame.tables.from_arrow import to_table
 
         return to_table(self, backend or self._backend)
 

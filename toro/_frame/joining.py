@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from toro._dtypes import short_name
-from toro._errors import DeviceError, blend
+from toro._core.dtypes import short_name
+from toro._core.errors import DeviceError, blend
 from toro._frame.columns import names_of
 from toro._frame.failures import bad_dtype, bad_shape, bad_type, bad_value, sample
 from toro._frame.measuring import schema_of

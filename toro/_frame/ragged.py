@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from toro._devices import DeviceLike
-from toro._dtypes import short_name
-from toro._errors import DeviceError, IndexingError, blend
+from toro._core.devices import DeviceLike
+from toro._core.dtypes import short_name
+from toro._core.errors import DeviceError, IndexingError, blend
 from toro._explain import describe
 from toro._frame.failures import bad_dtype, bad_shape
 from toro._frame.rows import Rows, resolve
 from toro._tensor.base import call, wrap_one
-from toro._tensor.data import to_raw
+from toro._tensor.methods.create.data import to_raw
 from toro._tensor.tensor import Tensor
 
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import torch
 
-from toro._errors import IndexingError, blend
+from toro._compat.blind_spots import new
+from toro._core.errors import IndexingError, blend
 from toro._explain import describe
 from toro._frame.failures import bad_value
 from toro._frame.stypes import RAGGED
 from toro._tensor.base import unwrap
 from toro._tensor.tensor import Tensor
-from toro._torch_private import new
 
 if TYPE_CHECKING:
     from toro._frame.frame import TensorFrame

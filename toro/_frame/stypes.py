@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from toro._errors import ToroError, blend
+from toro._core.errors import ToroError, blend
 
 
 class stype(str, enum.Enum):

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from toro._dtypes import short_name
-from toro._errors import DeviceError, blend
+from toro._core.dtypes import short_name
+from toro._core.errors import DeviceError, blend
 from toro._explain import describe
 from toro._frame import ragged
 from toro._frame.failures import bad_dtype, bad_shape, bad_type, bad_value

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import torch
 
-from toro._dtypes import short_name
-from toro._errors import DTypeError, ShapeError, ToroError, blend
+from toro._core.dtypes import short_name
+from toro._core.errors import DTypeError, ShapeError, ToroError, blend
 from toro._matching.formulas import evaluate
 from toro._matching.matcher import Bound, Fault, Label, Seen
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
-from toro._errors import DTypeError, ShapeError, ToroError
+from toro._core.errors import DTypeError, ShapeError, ToroError
 from toro._matching.faults import error_for
 from toro._matching.matcher import Bound, match, settle
 from toro._matching.patterns import Kind, Pattern

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import torch
 
-from toro._errors import DTypeError, ShapeError, blend
+from toro._core.errors import DTypeError, ShapeError, blend
 from toro._matching.formulas import Equation, names_in, parse
 
 Axis: TypeAlias = SupportsIndex | str | EllipsisType | None

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Collection
 from itertools import islice
 
-from toro._errors import FormatError, blend
+from toro._core.errors import FormatError, blend
 
 _MOST_LISTED = 12
 

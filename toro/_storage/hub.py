@@ -10,7 +10,7 @@ import urllib.parse
 from dataclasses import dataclass
 from typing import Any
 
-from toro._errors import ToroError, blend
+from toro._core.errors import ToroError, blend
 from toro._storage import folders, index
 from toro._storage.blob import Blob, DiskBlob
 

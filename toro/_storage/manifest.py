@@ -16,7 +16,7 @@ import torch
 
 from toro._storage.failures import Unsavable, damaged, format_error
 from toro._storage.memory import require_values, tie_of
-from toro._storage.tree import walk
+from toro._storage.names import walk
 
 PREFIX = "toro."
 VERSION = "toro.version"

@@ -17,7 +17,7 @@ from toro._storage import manifest
 from toro._storage.archive import Archive, Pieces, Stored
 from toro._storage.failures import damaged, format_error
 from toro._storage.index import Index
-from toro._storage.tree import walk
+from toro._storage.names import walk
 
 # The index's layout, and its name for the frame.
 LAYOUT = '"pieces"'

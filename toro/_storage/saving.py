@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from toro._errors import ToroError, blend
+from toro._core.errors import ToroError, blend
 from toro._storage import folders, manifest
 from toro._storage.archive import LONE_NAME
 from toro._storage.failures import Unsavable, format_error
@@ -19,7 +19,7 @@ from toro._storage.formats import npy, npz, pt_writing, safetensors
 from toro._storage.formats.pt_writing import tensors_within
 from toro._storage.formats.writer import Writer
 from toro._storage.index import Index
-from toro._storage.publishing import publish
+from toro._storage.replacing import publish
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 

@@ -13,7 +13,7 @@ from toro._storage.blob import Blob
 from toro._storage.failures import format_error
 from toro._storage.formats.detection import open_blob
 from toro._storage.index import Index
-from toro._storage.tree import leaves, map_leaves, select
+from toro._storage.names import leaves, map_leaves, select
 
 # Shards beyond these are closed until their data is read, to stay under the limit on open files.
 KEPT_OPEN = 128

@@ -11,14 +11,14 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toro._errors import FormatError, ToroError, blend
+from toro._core.errors import FormatError, ToroError, blend
 from toro._storage import atomic, folders, hub, index, manifest
 from toro._storage.archive import Archive
 from toro._storage.blob import Blob, DiskBlob
 from toro._storage.failures import format_error
 from toro._storage.formats.detection import is_json, open_blob
+from toro._storage.names import select
 from toro._storage.shards import open_shards
-from toro._storage.tree import select
 
 _ATTEMPTS = 20
 

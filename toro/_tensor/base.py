@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 import torch
 from torch import Tensor as Raw
 
+from toro._compat.blind_spots import new
+from toro._core.trees import replace
 from toro._explain import explain
-from toro._torch_private import new
-from toro._trees import replace
 
 if TYPE_CHECKING:
     # At run time, tensor.py sets this name in each mixin's module once the class exists.

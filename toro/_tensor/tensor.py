@@ -4,59 +4,59 @@ from __future__ import annotations
 
 import sys
 
-from toro._tensor.activation import Activation
-from toro._tensor.arithmetic import Arithmetic
-from toro._tensor.calculus import Calculus
-from toro._tensor.casts import Casts
-from toro._tensor.chaining import Chaining
-from toro._tensor.combining import Combining
-from toro._tensor.comparison import Comparison
-from toro._tensor.complex_numbers import ComplexNumbers
-from toro._tensor.contracts import Contracts
-from toro._tensor.conversion import Conversion
-from toro._tensor.convolution import Convolution
-from toro._tensor.creation import Creation
-from toro._tensor.decomposition import Decomposition
-from toro._tensor.display import Display
-from toro._tensor.dropout import Dropout
-from toro._tensor.exchange import Exchange
-from toro._tensor.exponential import Exponential
-from toro._tensor.extremes import Extremes
-from toro._tensor.fft import Fourier
-from toro._tensor.files import Files
-from toro._tensor.gathering import Gathering
-from toro._tensor.grad import Grad
-from toro._tensor.guards import Guards
-from toro._tensor.indexing import Indexing
-from toro._tensor.interop import Interop
-from toro._tensor.layers import Layers
-from toro._tensor.layout import Layout
-from toro._tensor.likeness import Likeness
-from toro._tensor.linalg import LinearAlgebra
-from toro._tensor.logic import Logic
-from toro._tensor.loss import Loss
-from toro._tensor.max_pooling import MaxPooling
-from toro._tensor.memory import Memory
-from toro._tensor.movement import Movement
-from toro._tensor.normalization import Normalization
-from toro._tensor.operators import Operators
-from toro._tensor.pooling import Pooling
-from toro._tensor.products import Products
-from toro._tensor.properties import Properties
-from toro._tensor.protocols import Protocols
-from toro._tensor.reduction import Reduction
-from toro._tensor.registration import register
-from toro._tensor.rounding import Rounding
-from toro._tensor.sampling import Sampling
-from toro._tensor.shape import Reshaping
-from toro._tensor.sharding import Sharding
-from toro._tensor.shorthand import Shorthand
-from toro._tensor.sorting import Sorting
-from toro._tensor.sparse import Sparse
-from toro._tensor.special import Special
-from toro._tensor.splitting import Splitting
-from toro._tensor.statistics import Statistics
-from toro._tensor.trigonometry import Trigonometry
+from toro._tensor.methods.chain.chaining import Chaining
+from toro._tensor.methods.chain.contracts import Contracts
+from toro._tensor.methods.chain.display import Display
+from toro._tensor.methods.chain.grad import Grad
+from toro._tensor.methods.convert.casts import Casts
+from toro._tensor.methods.convert.conversion import Conversion
+from toro._tensor.methods.convert.exchange import Exchange
+from toro._tensor.methods.convert.files import Files
+from toro._tensor.methods.create.factories import Creation
+from toro._tensor.methods.create.like import Like
+from toro._tensor.methods.create.sampling import Sampling
+from toro._tensor.methods.higher_layers import HigherLayers
+from toro._tensor.methods.linalg.decomposition import Decomposition
+from toro._tensor.methods.linalg.products import Products
+from toro._tensor.methods.linalg.systems import LinearAlgebra
+from toro._tensor.methods.math.arithmetic import Arithmetic
+from toro._tensor.methods.math.calculus import Calculus
+from toro._tensor.methods.math.comparison import Comparison
+from toro._tensor.methods.math.complex_numbers import ComplexNumbers
+from toro._tensor.methods.math.exponential import Exponential
+from toro._tensor.methods.math.fft import Fourier
+from toro._tensor.methods.math.logic import Logic
+from toro._tensor.methods.math.rounding import Rounding
+from toro._tensor.methods.math.special import Special
+from toro._tensor.methods.math.trigonometry import Trigonometry
+from toro._tensor.methods.memory.copying import Memory
+from toro._tensor.methods.memory.layout import Layout
+from toro._tensor.methods.memory.properties import Properties
+from toro._tensor.methods.memory.sharding import Sharding
+from toro._tensor.methods.memory.sparse import Sparse
+from toro._tensor.methods.nn.activation import Activation
+from toro._tensor.methods.nn.convolution import Convolution
+from toro._tensor.methods.nn.dropout import Dropout
+from toro._tensor.methods.nn.layers import Layers
+from toro._tensor.methods.nn.loss import Loss
+from toro._tensor.methods.nn.max_pooling import MaxPooling
+from toro._tensor.methods.nn.normalization import Normalization
+from toro._tensor.methods.nn.pooling import Pooling
+from toro._tensor.methods.reduce.extremes import Extremes
+from toro._tensor.methods.reduce.reduction import Reduction
+from toro._tensor.methods.reduce.sorting import Sorting
+from toro._tensor.methods.reduce.statistics import Statistics
+from toro._tensor.methods.shape.combining import Combining
+from toro._tensor.methods.shape.gathering import Gathering
+from toro._tensor.methods.shape.movement import Movement
+from toro._tensor.methods.shape.reshaping import Reshaping
+from toro._tensor.methods.shape.splitting import Splitting
+from toro._tensor.protocols.container import Container
+from toro._tensor.protocols.guards import Guards
+from toro._tensor.protocols.indexing import Indexing
+from toro._tensor.protocols.interop import Interop
+from toro._tensor.protocols.operators import Operators
+from toro._tensor.protocols.registration import register
 
 
 class Tensor(
@@ -87,7 +87,7 @@ class Tensor(
     Interop,
     Layers,
     Layout,
-    Likeness,
+    Like,
     LinearAlgebra,
     Logic,
     Loss,
@@ -99,13 +99,13 @@ class Tensor(
     Pooling,
     Products,
     Properties,
-    Protocols,
+    Container,
     Reduction,
     Reshaping,
     Rounding,
     Sampling,
     Sharding,
-    Shorthand,
+    HigherLayers,
     Sorting,
     Sparse,
     Special,

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from toro._errors import GradError, blend
-from toro._nodes import inputs_of, label_of, notes_of, reachable
-from toro._operations import is_pointwise
-from toro._torch_private import saved_tensors, unobserved
+from toro._compat.blind_spots import saved_tensors, unobserved
+from toro._core.backward_nodes import inputs_of, label_of, notes_of, reachable
+from toro._core.errors import GradError, blend
+from toro._core.operations import is_pointwise
 from toro._watch.faults import at_fault, first_fault
 from toro._watch.measuring import clock, shapes, step_of
 from toro._watch.origin import Origin, here

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from toro._display.reading import readable
 from toro._display.stats import Stats, extent
+from toro._display.values import readable
 from toro._watch.origin import Origin
 from toro._watch.steps import Step
 

@@ -9,11 +9,16 @@ from pathlib import PurePath
 from types import FrameType
 from typing import NamedTuple
 
-from toro._callers import module_of
-from toro._torch_private import called_module
+from toro._compat.blind_spots import called_module
+from toro._compat.callers import module_of
 
 _PLUMBING = frozenset({"toro", "torch", "einops", "contextlib"})
-_HOUSEKEEPING = ("toro._subscripts", "toro._exchange", "toro._autograd.links", "toro._autograd.sharing")
+_HOUSEKEEPING = (
+    "toro._core.subscripts",
+    "toro._exchange",
+    "toro._autograd.gradient_edits",
+    "toro._autograd.sharing",
+)
 
 
 class Origin(NamedTuple):

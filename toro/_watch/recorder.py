@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from toro._errors import ToroError, blend
+from toro._compat.blind_spots import never_compiled_alone, unobserved
+from toro._core.errors import ToroError, blend
+from toro._core.operations import is_pointwise, is_reflected, name_of
 from toro._explain.operands import tensors_in
-from toro._operations import is_pointwise, is_reflected, name_of
 from toro._tensor.base import unwrap
 from toro._tensor.tensor import Tensor
-from toro._torch_private import never_compiled_alone, unobserved
 from toro._watch import backward
 from toro._watch.faults import at_fault, first_fault, numbers_in
 from toro._watch.measuring import clock, shapes, step_of, values_of

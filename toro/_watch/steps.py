@@ -8,9 +8,9 @@ from typing import overload
 
 import torch
 
+from toro._core.dtypes import short_name
 from toro._display.headline import number
-from toro._dtypes import short_name
-from toro._table import Table
+from toro._display.table import Table
 from toro._watch.origin import short_place
 
 _EACH_END, _LONGEST_SOURCE, _MOST_INPUTS = 100, 60, 3

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from toro._dtypes import short_name
+from toro._core.dtypes import short_name
 from toro._storage.archive import Archive, Stored
 from toro._storage.memory import chunks
+from toro._storage.names import leaves
 from toro._storage.progress import Progress
 from toro._storage.reading import read_tree
-from toro._storage.tree import leaves
 
 _BLOCK = 1 << 20
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from toro._dtypes import short_name
+from toro._core.dtypes import short_name
+from toro._display.table import printable
 from toro._storage.archive import Archive, Stored, Unreadable
+from toro._storage.names import leaves
 from toro._storage.progress import human_size
-from toro._storage.tree import leaves
-from toro._table import printable
 
 _MOST_ROWS = 40
 

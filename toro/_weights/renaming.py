@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from toro._errors import ToroError, blend
+from toro._core.errors import ToroError, blend
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 

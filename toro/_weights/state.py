@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from toro._errors import ToroError, blend
-from toro._storage.tree import map_leaves, plain_containers
+from toro._core.errors import ToroError, blend
+from toro._storage.names import map_leaves, plain_containers
 from toro._tensor.base import Base, wrap_one
-from toro._tensor.modules import refuse_hidden_tensors
+from toro._tensor.hidden_tensors import refuse_hidden_tensors
 
 
 def plain(tree: Any, operation: str) -> Any:

@@ -3,7 +3,7 @@
 narwhals hands over each column as an Arrow array, so that one encoder serves every library.
 """
 
-from toro._errors import ToroError, blend
+from toro._core.errors import ToroError, blend
 
 try:
     import narwhals  # noqa: F401

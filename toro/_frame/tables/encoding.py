@@ -21,8 +21,8 @@ from toro._frame.tables.categories import encode_categories
 from toro._frame.tables.lists import encode_sequences, encode_tags, encode_vectors
 from toro._frame.tables.notes import Job
 from toro._frame.tables.numbers import encode_numbers
-from toro._frame.tables.reading import Source, open_table, to_arrow
 from toro._frame.tables.times import encode_times
+from toro._frame.tables.to_arrow import Source, open_table, to_arrow
 
 if TYPE_CHECKING:
     from toro._frame.frame import TensorFrame

@@ -15,7 +15,7 @@ from toro._frame.tables.arrays import Arrow, gaps, is_blank, is_list, is_text, p
 from toro._frame.tables.categories import encode_categories
 from toro._frame.tables.notes import Job, entry
 from toro._frame.tables.numbers import floats
-from toro._frame.tables.reading import normalised
+from toro._frame.tables.to_arrow import normalised
 
 
 def lengths_of(array: Arrow) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.lib import format as numpy_format
 
-from toro._dtypes import short_name
+from toro._core.dtypes import short_name
 from toro._storage.archive import LONE_NAME, Archive, Span, Stored, Unreadable
 from toro._storage.blob import Blob
 from toro._storage.checksums import crc32

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from toro._errors import FormatError
+from toro._core.errors import FormatError
 from toro._storage.blob import Blob
 from toro._storage.failures import format_error, truncated
 from toro._storage.formats.pt_scanning import scan

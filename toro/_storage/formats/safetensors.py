@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-from toro._dtypes import short_name
-from toro._errors import FormatError
+from toro._core.dtypes import short_name
+from toro._core.errors import FormatError
 from toro._storage import manifest
 from toro._storage.archive import Archive, Span, Stored
 from toro._storage.blob import Blob

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from toro._errors import FormatError
+from toro._core.errors import FormatError
 from toro._storage.failures import damaged, format_error
 
 EXPORT_ADVICE = 'In the program that made it, export its weights: toro.save(model, "model.safetensors").'

@@ -1,0 +1,93 @@
+"""What editors and type checkers make of a chain."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.tensor.surface import catalogue
+from toro import Tensor
+
+SCRIPT = """
+import numpy as np
+import torch
+from typing_extensions import assert_type
+
+import toro
+from toro import F16, F32, A, Cpu, I, S, Tensor
+
+x = Tensor.randn([4, 6], F32, Cpu)
+w = Tensor.randn(6, 3, dtype=F32).with_grad()
+layer = torch.nn.Linear(3, 3)
+
+y = x.layer_norm().matmul(w).gelu().residual(lambda h: h.sin() * 2).softmax(-1).at([A, S(0, 3)]).clamp(min=0.0)
+assert_type(y.unsqueeze(0).permute(0, 2, 1).flatten(1).fft().abs().sum(0, keepdim=True).to_dtype(F16), Tensor)
+assert_type(x.topk(3).values, Tensor)
+assert_type(x.max(1).indices.float().mean_all(), Tensor)
+assert_type(x.max(), Tensor)
+assert_type(x.linalg_svd().Vh, Tensor)
+assert_type(x.unique(), Tensor)
+assert_type(x[None].max_pool1d(2), Tensor)
+assert_type(x.size(0), int)
+assert_type(x.allclose(x.raw), bool)
+assert_type(x.chunk(2)[0], Tensor)
+assert_type((2 - x) @ w.raw + np.ones(3) > 0.5, Tensor)
+assert_type(x[1:, [0, 2]][I(0)][x[0, :2] > 0], Tensor)
+assert_type(Tensor.cat([x, x.raw], 0), Tensor)
+assert_type(Tensor.where(x > 0, x, 0.0).where(x < 1, 1.0), Tensor)
+assert_type(Tensor.zeros_like(x), Tensor)
+assert_type(x.through(torch.relu), Tensor)
+assert_type(x.pipe(lambda t: t.shape), torch.Size)
+assert_type(w.grad, Tensor | None)
+y.through(layer).dropout(0.1, training=False).mean_all().minimize(torch.optim.SGD(toro.parameters([w])))
+
+x.exp().sofmax(1)  # wrong
+x.exp().softmax("1")  # wrong
+x.topk(3).value  # wrong
+x.dropout(0.1)  # wrong
+"""
+WRONG_LINES = {number for number, line in enumerate(SCRIPT.splitlines(), 1) if line.endswith("# wrong")}
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture
+def script(tmp_path):
+    path = tmp_path / "chains.py"
+    path.write_text(SCRIPT)
+    return path
+
+
+def _run(*command):
+    return subprocess.run(
+        [sys.executable, "-m", *map(str, command)], capture_output=True, text=True, cwd=ROOT
+    )
+
+
+def test_mypy_accepts_chains_and_flags_mistakes(script):
+    pytest.importorskip("mypy")
+    output = _run("mypy", "--strict", "--output", "json", script).stdout
+    errors = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    assert {error["line"] for error in errors} == WRONG_LINES, output
+
+
+def test_pyright_accepts_chains_and_flags_mistakes(script):
+    pytest.importorskip("pyright")
+    script.with_name("pyrightconfig.json").write_text(json.dumps({"extraPaths": [str(ROOT)]}))
+    output = _run("pyright", "--outputjson", "--pythonpath", sys.executable, "-p", script.parent).stdout
+    errors = [d for d in json.loads(output)["generalDiagnostics"] if d["severity"] == "error"]
+    assert {error["range"]["start"]["line"] + 1 for error in errors} == WRONG_LINES, output
+
+
+@pytest.mark.parametrize("line", ["x.exp().sum(0).", "(x + 1)[0].T.", "Tensor.cat([x, x]).relu()."])
+def test_ipython_completes_every_method_after_a_chain(line):
+    completer = pytest.importorskip("IPython.core.completer")
+    shell = pytest.importorskip("IPython.core.interactiveshell").InteractiveShell.instance()
+    shell.user_ns.update(x=Tensor([1.0, 2.0]), Tensor=Tensor)
+    shell.Completer.jedi_compute_type_timeout = 0
+    with completer.provisionalcompleter():
+        offered = {
+            completion.text.rpartition(".")[2] for completion in shell.Completer.completions(line, len(line))
+        }
+    assert sorted(set(catalogue.public(Tensor)) - offered) == []

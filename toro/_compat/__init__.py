@@ -1,0 +1,1 @@
+"""Everything that knows torch's private names, frames or versions."""

@@ -1,0 +1,210 @@
+"""torch.compile, with the errors of eager code and a way back to it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from toro._compat.blind_spots import in_transform
+from toro._compat.callers import module_of
+from toro._compat.fusion import (
+    QuietFakes,
+    forget_fixed_floats,
+    is_compilers,
+    is_past_the_limit,
+    missing_cpp_compiler,
+    varying_numbers,
+    without_guards_on_methods,
+)
+from toro._core.trees import children
+from toro._storage.progress import is_watched
+from toro._tensor.base import wrap_one
+from toro._tensor.tensor import Tensor
+
+_serials = itertools.count()
+_warned: set[str] = set()
+
+
+# torch compiles copies of these two. A copy has other globals, so what it needs comes as defaults.
+def _on_tensors(
+    f: Any, args: Any, kwargs: Any, raw: Any = torch.Tensor, wrapper: Any = Tensor, wrap: Any = wrap_one
+) -> Any:
+    """Tensors cross the border unwrapped, since each wrapper would need a hundred more guards."""
+    result = f(*[wrap(arg) if isinstance(arg, raw) else arg for arg in args], **kwargs)
+    return result.raw if type(result) is wrapper else result
+
+
+def _on_plain(f: Any, args: Any, kwargs: Any) -> Any:
+    return f(*args, **kwargs)
+
+
+class Fuser:
+    """The compiled form of all the functions that have one code.
+
+    The function is an argument of what torch compiles. So a new closure of the same code needs no new
+    compilation, and torch's guards read its current contents.
+
+    It compiles a function whole or not at all. After a graph break, torch passes over frames that hold only
+    Tensors without a word. And where tracing fails, nothing has run yet, so eager code can start afresh.
+    """
+
+    def __init__(
+        self, name: str, options: dict[str, Any], scope: dict[str, Any] | None = None, wraps: bool = True
+    ) -> None:
+        """`scope` holds the globals of the functions. Unless it `wraps`, they take torch's own tensors."""
+        self.name, self.options, self.scope = name, options, scope
+        self.has_run = False
+        self._is_eager = False
+        entry: Any = _on_tensors if wraps else _on_plain
+        # torch keeps compiled code, and a limit on its amount, for each code object and name.
+        self._code = entry.__code__.replace(co_name=f"toro_fused_{next(_serials)}")
+        # It would look any globals but the entry's own up by their module's name.
+        self._entry = FunctionType(self._code, scope or globals(), argdefs=entry.__defaults__)
+        self._compile(with_fewer_guards=True)
+
+    def _compile(self, with_fewer_guards: bool) -> None:
+        options = self.options
+        settings = {"fullgraph": True, **options}
+        if with_fewer_guards and options.get("mode") is None:  # torch refuses both at once
+            lighter = {"guard_filter_fn": without_guards_on_methods}
+            settings["options"] = lighter | (options.get("options") or {})
+        self._compiled = torch.compile(self._entry, **settings)
+
+    def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        plain = [arg.raw if type(arg) is Tensor else arg for arg in args]
+        tensors = _tensors_in([*plain, *kwargs.values()])
+        # torch.compile refuses to start inside a transform, and a graph records the steps themselves.
+        is_symbolic = _any_symbolic(tensors)
+        if self._is_eager or is_symbolic or in_transform() or not (self.has_run or self._can_start(tensors)):
+            return f(*args, **kwargs)
+        restore = forget_fixed_floats()
+        try:
+            with QuietFakes():
+                call = self._compiled if self.has_run else self._first_call
+                return call(f, plain, kwargs)
+        except Exception as error:
+            # With graph breaks allowed, a part of `f` may have run, and must not run twice.
+            if self.options.get("fullgraph") is False or not is_compilers(error):
+                raise
+            failure = error
+        finally:
+            restore()
+        # A mistake in `f` raises here, outside the handler, with no trace of the compiler.
+        result = f(*args, **kwargs)
+        if _any_symbolic(_tensors_in([result])):  # `f` closes over a placeholder
+            return result
+        if self.options.get("fullgraph"):
+            raise failure
+        self._give_up(f"{self.name} does not compile: {_cause(failure)}")
+        return result
+
+    def _first_call(self, f: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+        # Choosing among guards builds each twice, which torch cannot do for an array.
+        if any(isinstance(value, np.ndarray) for value in (*args, *kwargs.values(), *_outer_values(f))):
+            self._compile(with_fewer_guards=False)
+        numbers = _outer_numbers(f) if self.options.get("dynamic") is None else []
+        with varying_numbers(self._code, numbers), warnings.catch_warnings():
+            # The tracer says this of toro's error classes, on its way to a mistake that eager code then reports.
+            warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
+            # The default backend imports parts of torch that torch itself has deprecated.
+            warnings.filterwarnings("ignore", "`torch.jit.script_method` is")
+            result = self._compiled(f, args, kwargs)
+        self.has_run = True
+        return result
+
+    def _can_start(self, tensors: list[torch.Tensor]) -> bool:
+        on_cpu = not tensors or any(tensor.is_cpu for tensor in tensors)
+        is_default = self.options.get("backend") in (None, "inductor")
+        if on_cpu and is_default and (cause := missing_cpp_compiler()):
+            self._give_up(f"{cause}. Install one, or set CXX to its path.")
+            return False
+        with contextlib.suppress(OSError, ValueError):
+            if is_watched():
+                print(f"toro: compiling {self.name}, which may take a while.", file=sys.stderr, flush=True)
+        return True
+
+    def _give_up(self, cause: str) -> None:
+        self._is_eager = True
+        if cause not in _warned:
+            _warned.add(cause)
+            modules = (module_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
+            level = next((i for i, module in enumerate(modules, 1) if not module.startswith("toro.")), 1)
+            warnings.warn(f"running eagerly, without fusion, since {cause}", RuntimeWarning, stacklevel=level)
+
+
+def _any_symbolic(tensors: list[torch.Tensor]) -> bool:
+    return any(hasattr(type(tensor), "is_symbolic") for tensor in tensors)
+
+
+def _tensors_in(items: list[Any]) -> list[torch.Tensor]:
+    """The tensors among `items`, and in their containers."""
+    found, seen = [], set()
+    for item in items:
+        if type(item) is Tensor:
+            found.append(item.raw)
+        elif isinstance(item, torch.Tensor):
+            found.append(item)
+        elif id(item) not in seen:
+            seen.add(id(item))
+            items += [part for _, part in children(item) or ()]
+    return found
+
+
+def _cause(failure: Exception) -> str:
+    """One line of the compiler's error, and the innermost line of the user's that it names."""
+    if is_past_the_limit(failure):
+        return (
+            "it has reached torch's limit on compilations. Each new rank or dtype needs one, and so does each"
+            " value of a number that torch takes as a constant. Pass such a number as a Tensor."
+        )
+    if re.search("guard on data-dependent|Data-dependent branching|operator `bool`", str(failure)):
+        return f"its course depends on the values of a tensor{_place(failure)}."
+    text = str(getattr(failure, "inner_exception", failure)).strip() or type(failure).__name__
+    # A C++ compiler's own complaint stands far down, after its command line.
+    found = re.search(r"((?:fatal )?error: .*)", text) or re.search(
+        r"Explanation: (.*?)(\. [A-Z]|\n|$)", text
+    )
+    cause = (found[1] if found else text.splitlines()[0]).rstrip(".")
+    return f"{cause}{_place(failure)}."
+
+
+def _place(failure: Exception) -> str:
+    place = ""
+    for file, line in re.findall(r'File "(.*)", line (\d+)', str(failure)):
+        if not re.search(r"[\\/](toro[\\/]_|torch[\\/]|contextlib.py)", file):
+            place = f", at {file}, line {line}"
+    return place
+
+
+def _outer_values(f: Callable[..., Any]) -> list[Any]:
+    """What `f` closes over, and the globals that it names."""
+    if not isinstance(f, FunctionType):
+        return []
+    found = [f.__globals__.get(name) for name in f.__code__.co_names]
+    for cell in f.__closure__ or ():
+        with contextlib.suppress(ValueError):  # a cell that is still empty
+            found.append(cell.cell_contents)
+    return found
+
+
+def _outer_numbers(f: Callable[..., Any]) -> list[str]:
+    """Patterns for the compiler's names of the numbers that `f` reads from outside, such as a loop's variable."""
+    if not isinstance(f, FunctionType):
+        return []
+    found = []
+    for i, cell in enumerate(f.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # a cell that is still empty
+            if type(cell.cell_contents) in (int, float):
+                found.append(re.escape(f"L['f'].__closure__[{i}].cell_contents") + "$")
+    names = [name for name in f.__code__.co_names if type(f.__globals__.get(name)) in (int, float)]
+    return found + [rf"G\[.*(\.{name}|'{name}'\])$" for name in names]

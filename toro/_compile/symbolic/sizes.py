@@ -1,0 +1,175 @@
+"""Sizes that are known only in a run."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from toro._compat.fake_tensors import floor_division, typical
+from toro._compile.symbolic.arguments import Arguments, Slot
+from toro._compile.symbolic.steps import Number, Step, Value
+from toro._core.errors import ShapeError, blend
+
+# This code asks about sizes only to check its input or to word an error. It is told what holds for most sizes,
+# and a run makes the real check.
+_CHECKERS = re.compile(
+    r"toro\.(_explain|_matching|_contracts|_autograd\.links|_subscripts\.out_of_range"
+    r"|_tensor\.(loss|chaining\.split_into))\b|torch\.nn\.modules\.rnn\b"
+)
+_FORMULAS: dict[Any, Callable[[Any, Any], Any]] = {
+    **{function: function for function in (operator.add, operator.sub, operator.mul)},
+    operator.floordiv: floor_division,
+    operator.mod: lambda a, b: a - b * floor_division(a, b),
+}
+
+
+def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
+    def operate(self: Size, other: Any) -> Any:
+        if type(other) not in (int, float, Size):
+            return NotImplemented
+        pair = (other, self) if reflected else (self, other)
+        a, b = (x.formula if type(x) is Size else x if type(x) is int else None for x in pair)
+        formula = None
+        if function is operator.pow and a is not None and type(b) is int and b >= 0:
+            formula = a**b
+        elif function in _FORMULAS and a is not None and b is not None:
+            formula = _FORMULAS[function](a, b)
+        elif function is operator.pow and a is not None and b is not None and type(b) is not int:
+            self._refuse()  # whole or not, by the sign of the exponent
+        if formula is not None and formula.is_number:
+            return int(formula)
+        arguments, sizes = Arguments(pair, {}).emptied((Size,))
+        return Size(Step(function, arguments, [size.value for size in sizes], [Number(formula)]))
+
+    return operate
+
+
+def _comparison(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def compare(self: Size, other: Any) -> Any:
+        if type(other) not in (int, float, Size):
+            return NotImplemented
+        theirs = other.formula if type(other) is Size else other
+        if self.formula is None or theirs is None:
+            self._refuse()
+        gap = self.formula - theirs
+        is_equality = function in (operator.eq, operator.ne)
+        if is_equality and gap.is_zero is not None:
+            return gap.is_zero == (function is operator.eq)
+        if not is_equality and (answer := function(gap, 0)).is_Atom:
+            return bool(answer)
+        checker = self._checker()
+        if not is_equality or type(other) is not Size:
+            return bool(function(typical(gap), 0))
+        if not checker.startswith("toro._explain"):
+            _check_in_each_run(self, other)
+        return function is operator.eq
+
+    return compare
+
+
+def _check_in_each_run(a: Size, b: Size) -> None:
+    check = Step(same_size, Arguments((Slot(0), Slot(1)), {}), [a.value, b.value], [])
+    for step in a.value.step.needs():
+        step.checks = [*step.checks, check]
+
+
+def same_size(a: int, b: int) -> None:
+    if a != b:
+        raise ValueError(f"two sizes that must be equal are {a} and {b}.")
+
+
+class Size:
+    """An unknown size, or a number computed from one. torch's functions take it, and become steps."""
+
+    __slots__ = ("formula", "value")
+
+    # Tells indexing, some layers below, not to ask for the number.
+    is_unknown_size = True
+
+    def __init__(self, step: Step) -> None:
+        self.value = Value(step, 0)
+        self.formula = step.results[0].formula  # type: ignore[union-attr]
+
+    def __repr__(self) -> str:
+        return "?"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from toro._compile.symbolic.recording import record
+
+        return record(func, types, args, kwargs or {})
+
+    def as_symbolic(self, concrete: torch.Tensor) -> Any:
+        """A symbolic view of all of `concrete`, which this size can index."""
+        return self.__torch_function__(torch.Tensor.__getitem__, (), (concrete, ...))
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise blend(ShapeError, RuntimeError)(
+            "a size of None may vary from run to run, so Python cannot count, loop or branch on it while the"
+            " graph is built. Arithmetic and tensor methods take x.shape[i] as it is."
+        )
+
+    def _checker(self) -> str:
+        """The function that asks the calling method, which must be one that only checks."""
+        frame = sys._getframe(2)
+        while frame.f_globals is globals() and frame.f_back:  # a comparison of whole shapes
+            frame = frame.f_back
+        asker = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+        return asker if self.formula is not None and _CHECKERS.match(asker) else self._refuse()
+
+    def __bool__(self) -> bool:
+        self._checker()
+        return bool(typical(self.formula))
+
+    def __index__(self) -> int:
+        # There, a slice is only tried on the size, and the number appears in no message.
+        return 0 if self._checker().startswith("toro._explain.indexing") else self._refuse()
+
+    __int__ = __float__ = __round__ = __floor__ = __ceil__ = _refuse
+    # Caches such as einops' then know not to keep it.
+    __hash__ = None  # type: ignore[assignment]
+
+    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
+    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, True)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv), _arithmetic(operator.floordiv, True)
+    __mod__, __rmod__ = _arithmetic(operator.mod), _arithmetic(operator.mod, True)
+    __pow__, __rpow__ = _arithmetic(operator.pow), _arithmetic(operator.pow, True)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+
+class Sizes(tuple[Any, ...]):
+    """A shape that may hold unknown sizes, which a `torch.Size` cannot."""
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        return shape_of(part) if type(index) is slice else part
+
+    def __eq__(self, other: object) -> bool:
+        """`None` matches an unknown size, so a placeholder's shape equals the one that it was given."""
+        if not isinstance(other, tuple) or len(other) != len(self):
+            return False
+        pairs = zip(self, other, strict=True)
+        return super().__eq__(tuple(a if b is None and type(a) is Size else b for a, b in pairs))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def numel(self) -> Any:
+        return functools.reduce(operator.mul, self)
+
+
+def shape_of(sizes: Any) -> Any:
+    return torch.Size(sizes) if all(type(size) is int for size in sizes) else Sizes(sizes)

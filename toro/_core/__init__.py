@@ -1,0 +1,1 @@
+"""What every layer uses: dtypes, devices, errors, index cases and trees."""

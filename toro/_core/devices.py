@@ -1,0 +1,84 @@
+"""Naming devices, and knowing which are there."""
+
+from __future__ import annotations
+
+from typing import Final, TypeAlias, overload
+
+import torch
+
+from toro._core.errors import DeviceError, blend
+
+DeviceLike: TypeAlias = torch.device | str | int
+
+Cpu: Final = torch.device("cpu")
+
+
+def Cuda(index: int = 0) -> torch.device:
+    """The GPU with this index. Naming it is free; using one that is not there raises `DeviceError`."""
+    return as_device(f"cuda:{index}")
+
+
+def best_device() -> torch.device:
+    """The current CUDA device if there is one, or else the CPU."""
+    return Cuda(torch.cuda.current_device()) if torch.cuda.is_available() else Cpu
+
+
+@overload
+def as_device(device: DeviceLike) -> torch.device: ...
+@overload
+def as_device(device: None) -> None: ...
+def as_device(device: DeviceLike | None) -> torch.device | None:
+    """Read torch's spellings of a device, and also `"GPU:2"` and `"CPU:0"`."""
+    if device is None or isinstance(device, torch.device):
+        return device
+    if isinstance(device, int):
+        return Cuda(device)
+    if not isinstance(device, str):
+        raise blend(DeviceError, TypeError)(f"{device!r} is not a device. {_listing()}")
+    kind, colon, index = device.lower().partition(":")
+    if kind == "cpu" and colon:
+        if index != "0":
+            raise absent(device)
+        return Cpu
+    try:
+        parsed = torch.device(("cuda" if kind == "gpu" else kind) + colon + index)
+    except RuntimeError as error:
+        raise absent(device) from error
+    # torch keeps the index in one byte, so "cuda:256" would become "cuda:0".
+    if index and parsed.index != int(index):
+        raise absent(device)
+    return parsed
+
+
+def present() -> list[torch.device]:
+    """The devices that this process can compute on."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return [Cpu]
+    return [Cpu, *(torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count()))]
+
+
+def is_present(device: torch.device) -> bool:
+    """Whether tensors can be put on `device`."""
+    return device.type in ("cpu", "meta") or torch.device(device.type, device.index or 0) in present()
+
+
+def as_present_device(device: DeviceLike | None, prefix: str) -> torch.device | None:
+    """`as_device`, for a call that torch would not refuse at once if the device is not there."""
+    place = as_device(device)
+    if place is not None and not is_present(place):
+        raise absent(place, prefix)
+    return place
+
+
+def absent(device: DeviceLike, prefix: str = "", also: type[Exception] = RuntimeError) -> DeviceError:
+    """The error for a device that is not there.
+
+    It is always a `RuntimeError`, though the class torch raises (`also`) depends on its build.
+    """
+    bases = (also,) if issubclass(also, RuntimeError) else (also, RuntimeError)
+    return blend(DeviceError, *bases)(f"{prefix}there is no device '{device}'. {_listing()}")
+
+
+def _listing() -> str:
+    return f"Available: {', '.join(map(str, present()))}."

@@ -1,0 +1,1 @@
+"""Links for a chain: calling, checking, looking and tracking."""

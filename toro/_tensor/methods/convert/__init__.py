@@ -1,0 +1,1 @@
+"""To other dtypes, devices, libraries and files."""

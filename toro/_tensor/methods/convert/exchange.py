@@ -1,0 +1,53 @@
+"""Handing a tensor to other systems."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from toro._tensor.base import Base, call
+from toro._tensor.methods.memory.indexed_slices import IndexedSlices, nonzero_rows
+
+if TYPE_CHECKING:
+    from toro._tensor.tensor import Tensor
+
+
+class Exchange(Base):
+    """Handing a tensor to other systems. The formats are imported on first use."""
+
+    __slots__ = ()
+
+    def fingerprint(self) -> str:
+        """A hash of dtype, shape and values, in 64 hex digits: the same for any strides, device or process.
+
+        Tensors of one dtype that are `equal` have the same fingerprint, so -0.0 counts as 0.0. All NaNs
+        count as one value.
+
+        >>> Tensor([1, 2]).fingerprint() == Tensor([[1, 0], [2, 0]])[:, 0].fingerprint()
+        True
+        """
+        from toro._exchange.fingerprint import fingerprint
+
+        return self._query(fingerprint)
+
+    def to_indexed_slices(self) -> IndexedSlices:
+        """The rows that are not all zero, with their positions, from a dense tensor or a sparse one.
+
+        >>> slices = Tensor([[0, 0], [1, 2], [0, 0]]).to_indexed_slices()
+        >>> slices.indices.tolist(), slices.values.tolist(), slices.dense_shape
+        ([1], [[1, 2]], torch.Size([3, 2]))
+        """
+        rows: tuple[Tensor, Tensor] = self._query(nonzero_rows)
+        return IndexedSlices(indices=rows[0], values=rows[1], dense_shape=self.raw.shape)
+
+    def to_proto(self) -> Any:
+        """The values as TensorFlow's `TensorProto`, in tensorboard's class for it. It needs the extra `proto`."""
+        from toro._exchange.proto import to_proto
+
+        return self._query(to_proto)
+
+    @staticmethod
+    def of_proto(message: Any) -> Tensor:
+        """The tensor in a `TensorProto`, of tensorboard's class or TensorFlow's, or in the bytes of one."""
+        from toro._exchange.proto import of_proto
+
+        return call(of_proto, message)

@@ -1,0 +1,322 @@
+"""Making tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from toro._core.devices import DeviceLike, as_device
+from toro._core.errors import DTypeError, ToroError, blend
+from toro._core.memory_order import Order, is_fortran, made_in, reversed_axes
+from toro._tensor import ops
+from toro._tensor.aliases import Ints, Number
+from toro._tensor.base import Base, TorchFn, call, given, wrap_one
+from toro._tensor.methods.create.arguments import Placement, only_placement, shape_of, split
+from toro._tensor.methods.create.data import to_raw
+
+if TYPE_CHECKING:
+    from toro._tensor.tensor import Tensor
+
+
+class Creation(Base):
+    """Making tensors.
+
+    A shape is a sequence or separate ints. A dtype and a device may follow, by position or by name.
+    `order="F"` lays the values out column by column; the same seed gives the same values in either order.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        data: Any,
+        *placement: Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+    ) -> None:
+        """Wrap a torch tensor as it is, or convert numbers, nested lists or any library's array.
+
+        An array's memory is shared where that is safe. Tensors in a list are stacked, and keep their
+        gradients.
+        """
+        if isinstance(data, torch.Tensor) and not placement and dtype is None and device is None:
+            self.raw = data
+        else:
+            self.raw = to_raw(data, **only_placement("Tensor", placement, dtype, device))
+
+    @staticmethod
+    def of_array(
+        data: Any,
+        *placement: Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order | None = None,
+    ) -> Tensor:
+        """The values of an array or of nested lists, converted as `Tensor(data)` converts them.
+
+        An array keeps its layout, unless `order` asks for another.
+        """
+        made = wrap_one(to_raw(data, **only_placement("of_array", placement, dtype, device)))
+        return made if order is None else made.to_order(order)
+
+    @staticmethod
+    def of_list(
+        data: Iterable[Any],
+        *placement: Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order = "C",
+    ) -> Tensor:
+        """A new tensor of the numbers, rows or tensors that `data` yields. Ints become int64."""
+        if not isinstance(data, Iterable):
+            raise blend(DTypeError, TypeError)(
+                f"of_list: {data!r} is not a list. For one number, use Tensor(x)."
+            )
+        made = wrap_one(to_raw(list(data), **only_placement("of_list", placement, dtype, device)))
+        return made if order == "C" else made.to_order(order)
+
+    @staticmethod
+    def zeros(
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order = "C",
+    ) -> Tensor:
+        """Zeros.
+
+        >>> from toro import I64, Cpu
+        >>> Tensor.zeros([2], I64, Cpu).tolist(), Tensor.zeros(1, 2).tolist()
+        ([0, 0], [[0.0, 0.0]])
+        """
+        sizes, options = split("zeros", shape, dtype, device)
+        return call(
+            ops.zeros if order == "C" else _filled_in("zeros", order, ops.zeros), shape_of(sizes), **options
+        )
+
+    @staticmethod
+    def ones(
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order = "C",
+    ) -> Tensor:
+        """Ones."""
+        sizes, options = split("ones", shape, dtype, device)
+        return call(
+            ops.ones if order == "C" else _filled_in("ones", order, ops.ones), shape_of(sizes), **options
+        )
+
+    @staticmethod
+    def empty(
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order = "C",
+    ) -> Tensor:
+        """Uninitialised memory."""
+        sizes, options = split("empty", shape, dtype, device)
+        return call(
+            ops.empty if order == "C" else _filled_in("empty", order, ops.empty), shape_of(sizes), **options
+        )
+
+    @staticmethod
+    def full(
+        *shape_and_value: Ints | Number | Placement,
+        fill_value: Number | None = None,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order = "C",
+    ) -> Tensor:
+        """One value everywhere. It follows the shape: `full([2, 3], 0.5)`."""
+        sizes, options = split("full", shape_and_value, dtype, device)
+        if fill_value is None:
+            if len(sizes) < 2:
+                raise blend(ToroError, TypeError)("full: give a shape and a value, as in full([2, 3], 0.5).")
+            sizes, fill_value = sizes[:-1], sizes[-1]
+        return call(
+            ops.full if order == "C" else _filled_in("full", order, ops.full),
+            shape_of(sizes),
+            fill_value,
+            **options,
+        )
+
+    @staticmethod
+    def rand(
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        generator: torch.Generator | None = None,
+        order: Order = "C",
+    ) -> Tensor:
+        """Uniform values from `[0, 1)`."""
+        sizes, options = split("rand", shape, dtype, device, generator)
+        return call(
+            ops.rand if order == "C" else made_in("rand", order, ops.rand), shape_of(sizes), **options
+        )
+
+    @staticmethod
+    def randn(
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        generator: torch.Generator | None = None,
+        order: Order = "C",
+    ) -> Tensor:
+        """Standard normal values."""
+        sizes, options = split("randn", shape, dtype, device, generator)
+        return call(
+            ops.randn if order == "C" else made_in("randn", order, ops.randn), shape_of(sizes), **options
+        )
+
+    @staticmethod
+    def randint(
+        low: int,
+        high: Ints,
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        generator: torch.Generator | None = None,
+        order: Order = "C",
+    ) -> Tensor:
+        """Whole numbers from `[low, high)`: `randint(0, 5, [10, 3])`, or as in torch `randint(5, [10, 3])`."""
+        make = ops.randint if order == "C" else made_in("randint", order, ops.randint)
+        if isinstance(high, (list, tuple)):
+            sizes, options = split("randint", (high, *shape), dtype, device, generator)
+            return call(make, low, *sizes, **options)
+        sizes, options = split("randint", shape, dtype, device, generator)
+        return call(make, low, high, shape_of(sizes), **options)
+
+    @staticmethod
+    def randperm(
+        n: int,
+        *placement: Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """The numbers from 0 to `n - 1`, shuffled."""
+        return call(ops.randperm, n, **only_placement("randperm", placement, dtype, device, generator))
+
+    @staticmethod
+    def arange(
+        *bounds: float | Placement,
+        step: float | None = None,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+    ) -> Tensor:
+        """Counting, with the end left out: `arange(end)`, `arange(start, end)` or `arange(start, end, step)`."""
+        numbers, options = split("arange", bounds, dtype, device)
+        if step is not None:
+            numbers = (0, *numbers, step) if len(numbers) == 1 else (*numbers, step)
+        return call(ops.arange, *numbers, **options)
+
+    @staticmethod
+    def linspace(
+        start: Number,
+        end: Number,
+        steps: int,
+        *placement: Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+    ) -> Tensor:
+        """`steps` evenly spaced values from `start` to `end`, both included. Gradients flow to tracked ends."""
+        return call(_linspace, start, end, steps, **only_placement("linspace", placement, dtype, device))
+
+    @staticmethod
+    def logspace(
+        start: Number,
+        end: Number,
+        steps: int,
+        *placement: float | Placement,
+        base: float | None = None,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+    ) -> Tensor:
+        """`base ** linspace(start, end, steps)`. The base, by default 10, may follow `steps`."""
+        numbers, options = split("logspace", placement, dtype, device)
+        return call(_logspace, start, end, steps, *numbers, **given(base=base), **options)
+
+    @staticmethod
+    def eye(
+        *shape: Ints | Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order = "C",
+    ) -> Tensor:
+        """Ones on the diagonal and zeros elsewhere. One size makes a square."""
+        sizes, options = split("eye", shape, dtype, device)
+        return call(ops.eye if order == "C" else made_in("eye", order, ops.eye), *shape_of(sizes), **options)
+
+    @staticmethod
+    def causal_mask(
+        n: int,
+        *placement: Placement,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        order: Order = "C",
+    ) -> Tensor:
+        """The `[n, n]` mask that hides later positions from attention.
+
+        A float mask is to be added to the scores. A Bool mask is true where attention may go.
+        `scaled_dot_product_attention` takes either.
+
+        >>> Tensor.causal_mask(2).tolist()
+        [[0.0, -inf], [0.0, 0.0]]
+        """
+        options = only_placement("causal_mask", placement, dtype, device)
+        return call(
+            _causal_mask if order == "C" else made_in("causal_mask", order, _causal_mask), n, **options
+        )
+
+    @staticmethod
+    def fftfreq(
+        n: int, d: float = 1.0, *, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+    ) -> Tensor:
+        """The frequencies in the `fft` of `n` samples that lie `d` apart."""
+        return call(torch.fft.fftfreq, n, d, dtype=dtype, device=as_device(device))
+
+    @staticmethod
+    def rfftfreq(
+        n: int, d: float = 1.0, *, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+    ) -> Tensor:
+        """The frequencies in the `rfft` of `n` samples that lie `d` apart."""
+        return call(torch.fft.rfftfreq, n, d, dtype=dtype, device=as_device(device))
+
+
+def _linspace(start: Any, end: Any, steps: int, **options: Any) -> Any:
+    spaced = ops.linspace(start, end, steps, **options)
+    if not _any_tracked(start, end):
+        return spaced
+    # torch detaches the ends.
+    share = ops.linspace(0, 1, steps, dtype=spaced.dtype, device=spaced.device)
+    return start * (1 - share) + end * share
+
+
+def _logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Any) -> Any:
+    if _any_tracked(start, end):
+        return base ** _linspace(start, end, steps, **options)
+    return ops.logspace(start, end, steps, base, **options)
+
+
+def _any_tracked(*ends: Any) -> bool:
+    return any(isinstance(end, torch.Tensor) and end.requires_grad for end in ends)
+
+
+def _causal_mask(
+    n: int, dtype: torch.dtype | None = None, device: torch.device | None = None
+) -> torch.Tensor:
+    if dtype == torch.bool:
+        return torch.ones(n, n, dtype=dtype, device=device).tril_()
+    if dtype is not None and not dtype.is_floating_point:
+        raise blend(DTypeError, TypeError)(
+            f"causal_mask: {dtype} cannot hold -inf. Use a float dtype, or Bool."
+        )
+    return torch.full((n, n), -torch.inf, dtype=dtype, device=device).triu_(1)
+
+
+def _filled_in(name: str, order: Order, make: TorchFn) -> TorchFn:
+    """`made_in` for a factory whose elements are all alike, which needs no copy."""
+    is_fortran(name, order)
+    return lambda shape, *args, **options: reversed_axes(make(shape[::-1], *args, **options)).detach()

@@ -1,0 +1,255 @@
+"""New tensors that take their dtype and device, or their shape too, from an existing one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor as Raw
+
+from toro._core.devices import DeviceLike, as_device
+from toro._core.memory_order import Order, made_in
+from toro._tensor import ops
+from toro._tensor.aliases import Ints, Number
+from toro._tensor.base import Base, call, given
+
+if TYPE_CHECKING:
+    from toro._tensor.tensor import Tensor
+
+
+class Like(Base):
+    """New tensors that take their dtype and device, or their shape too, from an existing one.
+
+    Those named `_like` take its layout as well, unless `order` asks for another.
+    """
+
+    __slots__ = ()
+
+    # These are plain methods, so `Tensor.zeros_like(x)` and `x.zeros_like()` both work.
+
+    def zeros_like(
+        self: Base | torch.Tensor,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        *,
+        order: Order | None = None,
+    ) -> Tensor:
+        """Zeros, with the same shape."""
+        make = ops.zeros_like if order is None else made_in("zeros_like", order, ops.zeros_like)
+        return call(make, self, dtype=dtype, device=as_device(device))
+
+    def ones_like(
+        self: Base | torch.Tensor,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        *,
+        order: Order | None = None,
+    ) -> Tensor:
+        """Ones, with the same shape."""
+        make = ops.ones_like if order is None else made_in("ones_like", order, ops.ones_like)
+        return call(make, self, dtype=dtype, device=as_device(device))
+
+    def empty_like(
+        self: Base | torch.Tensor,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        *,
+        order: Order | None = None,
+    ) -> Tensor:
+        """Uninitialised memory, with the same shape."""
+        make = ops.empty_like if order is None else made_in("empty_like", order, ops.empty_like)
+        return call(make, self, dtype=dtype, device=as_device(device))
+
+    def full_like(
+        self: Base | torch.Tensor,
+        fill_value: Number,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        *,
+        order: Order | None = None,
+    ) -> Tensor:
+        """`fill_value` everywhere, with the same shape."""
+        make = ops.full_like if order is None else made_in("full_like", order, ops.full_like)
+        return call(make, self, fill_value, dtype=dtype, device=as_device(device))
+
+    def rand_like(
+        self: Base | torch.Tensor,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        *,
+        generator: torch.Generator | None = None,
+        order: Order | None = None,
+    ) -> Tensor:
+        """Uniform values from `[0, 1)`, with the same shape."""
+        make = ops.rand_like if order is None else made_in("rand_like", order, ops.rand_like)
+        return call(make, self, dtype=dtype, device=as_device(device), **given(generator=generator))
+
+    def randn_like(
+        self: Base | torch.Tensor,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        *,
+        generator: torch.Generator | None = None,
+        order: Order | None = None,
+    ) -> Tensor:
+        """Standard normal values, with the same shape."""
+        make = ops.randn_like if order is None else made_in("randn_like", order, ops.randn_like)
+        return call(make, self, dtype=dtype, device=as_device(device), **given(generator=generator))
+
+    def randint_like(
+        self: Base | torch.Tensor,
+        low: int,
+        high: int | None = None,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        *,
+        generator: torch.Generator | None = None,
+        order: Order | None = None,
+    ) -> Tensor:
+        """Whole numbers from `[low, high)`, with the same shape. A lone bound is `high`."""
+        bounds = (low,) if high is None else (low, high)
+        make = ops.randint_like if order is None else made_in("randint_like", order, ops.randint_like)
+        return call(
+            make,
+            self,
+            *bounds,
+            dtype=dtype,
+            device=as_device(device),
+            **given(generator=generator),
+        )
+
+    def new_zeros(
+        self,
+        size: Ints,
+        *more: int,
+        dtype: torch.dtype | None = None,
+        layout: torch.layout | None = None,
+        device: DeviceLike | None = None,
+        pin_memory: bool = False,
+        requires_grad: bool = False,
+    ) -> Tensor:
+        """Zeros of the shape `size`."""
+        return call(
+            Raw.new_zeros,
+            self,
+            (size, *more) if more else size,
+            dtype=dtype,
+            layout=layout,
+            device=as_device(device),
+            pin_memory=pin_memory,
+            requires_grad=requires_grad,
+        )
+
+    def new_ones(
+        self,
+        size: Ints,
+        *more: int,
+        dtype: torch.dtype | None = None,
+        layout: torch.layout | None = None,
+        device: DeviceLike | None = None,
+        pin_memory: bool = False,
+        requires_grad: bool = False,
+    ) -> Tensor:
+        """Ones of the shape `size`."""
+        return call(
+            Raw.new_ones,
+            self,
+            (size, *more) if more else size,
+            dtype=dtype,
+            layout=layout,
+            device=as_device(device),
+            pin_memory=pin_memory,
+            requires_grad=requires_grad,
+        )
+
+    def new_empty(
+        self,
+        size: Ints,
+        *more: int,
+        dtype: torch.dtype | None = None,
+        layout: torch.layout | None = None,
+        device: DeviceLike | None = None,
+        pin_memory: bool = False,
+        requires_grad: bool = False,
+    ) -> Tensor:
+        """Uninitialised memory of the shape `size`."""
+        return call(
+            Raw.new_empty,
+            self,
+            (size, *more) if more else size,
+            dtype=dtype,
+            layout=layout,
+            device=as_device(device),
+            pin_memory=pin_memory,
+            requires_grad=requires_grad,
+        )
+
+    def new_full(
+        self,
+        size: Sequence[int],
+        fill_value: Number,
+        *,
+        dtype: torch.dtype | None = None,
+        layout: torch.layout | None = None,
+        device: DeviceLike | None = None,
+        pin_memory: bool = False,
+        requires_grad: bool = False,
+    ) -> Tensor:
+        """`fill_value` everywhere in the shape `size`."""
+        return call(
+            Raw.new_full,
+            self,
+            size,
+            fill_value,
+            dtype=dtype,
+            layout=layout,
+            device=as_device(device),
+            pin_memory=pin_memory,
+            requires_grad=requires_grad,
+        )
+
+    def new_empty_strided(
+        self,
+        size: Sequence[int],
+        stride: Sequence[int],
+        *,
+        dtype: torch.dtype | None = None,
+        layout: torch.layout | None = None,
+        device: DeviceLike | None = None,
+        pin_memory: bool = False,
+        requires_grad: bool = False,
+    ) -> Tensor:
+        """Uninitialised memory with these sizes and strides."""
+        return call(
+            Raw.new_empty_strided,
+            self,
+            size,
+            stride,
+            dtype=dtype,
+            layout=layout,
+            device=as_device(device),
+            pin_memory=pin_memory,
+            requires_grad=requires_grad,
+        )
+
+    def new_tensor(
+        self,
+        data: Any,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        requires_grad: bool = False,
+    ) -> Tensor:
+        """A detached copy of `data`."""
+        return call(
+            Raw.new_tensor,
+            self,
+            data,
+            dtype=dtype,
+            device=as_device(device),
+            requires_grad=requires_grad,
+        )
+
+    def new(self, *size_or_data: Any, device: DeviceLike | None = None) -> Tensor:
+        """torch's legacy constructor: uninitialised memory for sizes, or the values of a sequence."""
+        return call(Raw.new, self, *size_or_data, **given(device=as_device(device)))

@@ -1,0 +1,1 @@
+"""How Python, torch, numpy and other libraries take a Tensor."""

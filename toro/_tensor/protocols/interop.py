@@ -1,0 +1,92 @@
+"""The protocols through which torch, numpy and other libraries take a Tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from toro._compat.blind_spots import at_compile_time, swapped_operator
+from toro._core.errors import GradError, blend
+from toro._core.operations import is_in_place
+from toro._explain import describe, explain
+from toro._tensor.base import Base, unwrap, wrap_one, wrap_result
+from toro._tensor.methods.create.data import to_raw
+
+if TYPE_CHECKING:
+    from toro._tensor.tensor import Tensor
+
+_is_in_place = at_compile_time(is_in_place)
+
+
+class Interop(Base):
+    """The protocols through which torch, numpy and other libraries take a Tensor."""
+
+    __slots__ = ()
+
+    # Makes `array * tensor` come to our reflected operator, which keeps the gradient.
+    __array_priority__ = 1001
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        plain = unwrap(args)
+        options = unwrap(kwargs) if kwargs else {}
+        if torch.compiler.is_dynamo_compiling():
+            if (method := swapped_operator()) and isinstance(args[1], Base):
+                return getattr(args[1], method)(args[0])
+        elif plain is args and (not kwargs or options is kwargs):
+            return NotImplemented  # a Tensor in some container that we cannot open would loop for ever
+        try:
+            result = func(*plain, **options)
+        except Exception as error:
+            raise explain(error, func, plain, options)
+        # What is written to comes back as it was given: `parameter += t` must leave a parameter.
+        if kwargs and isinstance(result, torch.Tensor) and result is options.get("out"):
+            return kwargs["out"]
+        if args and isinstance(result, torch.Tensor) and result is plain[0] and _is_in_place(func):
+            return args[0]
+        return wrap_result(result)
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> npt.NDArray[Any]:
+        array: npt.NDArray[Any] = self._query(_implicit_array)
+        if copy is False and dtype is not None and array.dtype != dtype:
+            raise ValueError(f"converting {array.dtype} to {np.dtype(dtype)} needs a copy")
+        return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+
+    def __array_wrap__(
+        self, array: npt.NDArray[Any], context: Any = None, return_scalar: bool = False
+    ) -> Tensor:
+        return wrap_one(to_raw(array))
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = -1,
+        max_version: tuple[int, int] | None = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        # DLPack has no way to say that a view is negated, and torch would hand over the wrong sign.
+        return self.raw.resolve_neg().__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
+
+    def __dlpack_device__(self) -> tuple[Any, int]:
+        return self.raw.__dlpack_device__()
+
+
+def _implicit_array(raw: torch.Tensor) -> npt.NDArray[Any]:
+    if not hasattr(raw, "is_symbolic") and raw.requires_grad and torch.is_grad_enabled():
+        raise blend(GradError, RuntimeError)(
+            f"numpy: {describe(raw)} requires grad, which an array would lose. Use .to_numpy() if you mean to."
+        )
+    return raw.numpy()

@@ -1,0 +1,162 @@
+"""Python's operators."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor as Raw
+
+from toro._compat.blind_spots import new
+from toro._compat.callers import is_augmenting
+from toro._explain import explain
+from toro._tensor import ops
+from toro._tensor.aliases import AnyOperand
+from toro._tensor.base import Base, TorchFn, wrap_result
+from toro._tensor.methods.create.data import to_raw
+
+if TYPE_CHECKING:
+    from toro._tensor.tensor import Tensor
+
+_READY = frozenset({int, float, bool, complex, Raw, torch.nn.Parameter})
+
+
+def _operator(
+    name: str, fn: TorchFn, reflects: TorchFn | None = None
+) -> Callable[[Base, AnyOperand], Tensor]:
+    """The method for a binary operator. It does all its work in one frame, as operators are the commonest calls.
+
+    A reflected operator is given its in-place form, since numpy hands `array += tensor` over to it too.
+    """
+
+    def operate(self: Base, other: Any) -> Tensor:
+        if type(other) is Tensor:
+            plain: Any = other.raw
+        elif type(other) in _READY:
+            plain = other
+        elif reflects and isinstance(other, np.ndarray) and _is_for_an_augmented_assignment():
+            return reflects(other, np.asarray(self))  # type: ignore[no-any-return]
+        elif (plain := _operand(other, self)) is None:
+            return NotImplemented  # type: ignore[no-any-return]
+        try:
+            result = fn(self.raw, plain)
+        except Exception as error:
+            raise explain(error, fn, (plain, self.raw) if reflects else (self.raw, plain), name=name)
+        if type(result) is not Raw:
+            return wrap_result(result)
+        out = new(Tensor)
+        out.raw = result
+        return out
+
+    return operate
+
+
+def _in_place(name: str, fn: TorchFn) -> Callable[[Base, AnyOperand], Tensor]:
+    def operate(self: Base, other: Any) -> Tensor:
+        if type(other) is Tensor:
+            plain: Any = other.raw
+        elif type(other) in _READY:
+            plain = other
+        elif (plain := _operand(other, self)) is None:
+            return NotImplemented  # type: ignore[no-any-return]
+        try:
+            fn(self.raw, plain)
+        except Exception as error:
+            raise explain(error, fn, (self.raw, plain), name=name)
+        return self  # type: ignore[return-value]
+
+    return operate
+
+
+def _is_for_an_augmented_assignment() -> bool:
+    return not torch.compiler.is_compiling() and is_augmenting(sys._getframe(1).f_back)
+
+
+def _operand(other: Any, beside: Base) -> Any:
+    """`other` as torch takes it, or `None` for a type that is left to its own operators."""
+    if isinstance(other, Base):
+        return other.raw
+    if isinstance(other, np.ndarray):
+        return to_raw(other, device=beside.raw.device)
+    if isinstance(other, (np.number, np.bool_)):
+        return other.item()
+    if isinstance(other, (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return other
+    return other if hasattr(other, "__torch_function__") else None
+
+
+class Operators(Base):
+    """Python's operators, with numbers, numpy values, torch tensors or Tensors on either side."""
+
+    __slots__ = ()
+
+    __add__ = _operator("add", ops.add)
+    __sub__ = _operator("sub", ops.sub)
+    __mul__ = _operator("mul", ops.mul)
+    __truediv__ = _operator("div", ops.div)
+    __floordiv__ = _operator("floor_divide", ops.floor_divide)
+    __mod__ = _operator("remainder", ops.remainder)
+    __pow__ = _operator("pow", ops.pow)
+    __matmul__ = _operator("matmul", ops.matmul)
+    __and__ = _operator("bitwise_and", Raw.__and__)
+    __or__ = _operator("bitwise_or", Raw.__or__)
+    __xor__ = _operator("bitwise_xor", Raw.__xor__)
+    __lshift__ = _operator("bitwise_left_shift", Raw.__lshift__)
+    __rshift__ = _operator("bitwise_right_shift", Raw.__rshift__)
+
+    __radd__ = _operator("add", Raw.__radd__, operator.iadd)
+    __rsub__ = _operator("sub", ops.rsub, operator.isub)
+    __rmul__ = _operator("mul", Raw.__rmul__, operator.imul)
+    __rtruediv__ = _operator("div", Raw.__rtruediv__, operator.itruediv)
+    __rfloordiv__ = _operator("floor_divide", Raw.__rfloordiv__, operator.ifloordiv)
+    __rmod__ = _operator("remainder", Raw.__rmod__, operator.imod)
+    __rpow__ = _operator("pow", Raw.__rpow__, operator.ipow)
+    __rmatmul__ = _operator("matmul", Raw.__rmatmul__, operator.imatmul)
+    __rand__ = _operator("bitwise_and", Raw.__rand__, operator.iand)
+    __ror__ = _operator("bitwise_or", Raw.__ror__, operator.ior)
+    __rxor__ = _operator("bitwise_xor", Raw.__rxor__, operator.ixor)
+    __rlshift__ = _operator("bitwise_left_shift", Raw.__rlshift__, operator.ilshift)
+    __rrshift__ = _operator("bitwise_right_shift", Raw.__rrshift__, operator.irshift)
+
+    __iadd__ = _in_place("add_", Raw.add_)
+    __isub__ = _in_place("sub_", Raw.sub_)
+    __imul__ = _in_place("mul_", Raw.mul_)
+    __itruediv__ = _in_place("div_", Raw.div_)
+    __ifloordiv__ = _in_place("floor_divide_", Raw.floor_divide_)
+    __imod__ = _in_place("remainder_", Raw.remainder_)
+    __ipow__ = _in_place("pow_", Raw.pow_)
+    __iand__ = _in_place("bitwise_and_", Raw.__iand__)
+    __ior__ = _in_place("bitwise_or_", Raw.__ior__)
+    __ixor__ = _in_place("bitwise_xor_", Raw.__ixor__)
+    __ilshift__ = _in_place("bitwise_left_shift_", Raw.__ilshift__)
+    __irshift__ = _in_place("bitwise_right_shift_", Raw.__irshift__)
+
+    __eq__ = _operator("eq", ops.eq)  # type: ignore[assignment]
+    __ne__ = _operator("ne", ops.ne)  # type: ignore[assignment]
+    __lt__ = _operator("lt", ops.lt)
+    __le__ = _operator("le", ops.le)
+    __gt__ = _operator("gt", ops.gt)
+    __ge__ = _operator("ge", ops.ge)
+    # Defining __eq__ would otherwise make tensors unhashable.
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Tensor:
+        out = new(Tensor)
+        try:
+            out.raw = ops.neg(self.raw)
+        except Exception as error:
+            raise explain(error, ops.neg, (self.raw,))
+        return out
+
+    def __pos__(self) -> Tensor:
+        return self._unary(ops.positive)
+
+    def __abs__(self) -> Tensor:
+        return self._unary(ops.abs)
+
+    def __invert__(self) -> Tensor:
+        return self._unary(Raw.__invert__)

@@ -1,0 +1,1 @@
+"""Models, steps, batches and checkpoints."""

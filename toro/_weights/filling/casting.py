@@ -1,0 +1,63 @@
+"""Whether values survive a change of dtype."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from toro._core.dtypes import short_name
+from toro._core.errors import DTypeError, blend
+from toro._distributed.parts import local_part
+
+_BLOCK = 1 << 20
+
+
+def require_castable(values: torch.Tensor, dtype: torch.dtype, subject: str) -> None:
+    """Raise if the cast would overflow, wrap around, or drop a fraction or an imaginary part.
+
+    Rounding to a narrower float is allowed.
+    """
+    if values.dtype == dtype:
+        return
+    opening = f"{subject} is {short_name(values.dtype)}, and"
+    try:
+        lost = _first_loss(local_part(values).detach(), dtype)
+    except (RuntimeError, TypeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise blend(DTypeError, RuntimeError)(
+            f"{opening} torch cannot cast it to {short_name(dtype)}. Nothing was changed."
+        ) from error
+    if lost is not None:
+        limit = f" (at most {torch.finfo(dtype).max:g})" if dtype.is_floating_point else ""
+        raise blend(DTypeError, RuntimeError)(
+            f"{opening} its value {lost:g} does not fit in {short_name(dtype)}{limit}. Nothing was changed."
+        )
+
+
+def _first_loss(values: torch.Tensor, dtype: torch.dtype) -> complex | None:
+    if values.layout is not torch.strided:
+        values = values.to_sparse().coalesce().values()
+    for block in values.reshape(-1).split(_BLOCK):
+        lost = _lost(block.cpu(), dtype)
+        if lost.any():
+            value: complex = block[int(lost.to(torch.uint8).argmax())].item()
+            return value
+    return None
+
+
+def _lost(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if values.is_complex():
+        part = dtype.to_real()
+        return _lost(values.real, part) | (_lost(values.imag, part) if dtype.is_complex else values.imag != 0)
+    dtype = dtype.to_real()
+    wide, cast = values.double(), values.to(dtype)
+    if not dtype.is_floating_point:
+        # Comparing as floats catches a wrapped sign, and casting back catches what floats round away.
+        return (cast.double() != wide) | (cast.to(values.dtype) != values)
+    # Some 8-bit floats have no infinity, and saturate or turn to NaN instead.
+    info, result = torch.finfo(dtype), cast.double()
+    step = math.ldexp(info.eps, math.frexp(info.max)[1] - 1)
+    beyond = (wide.abs() - info.max > step / 2) | ~result.isfinite()
+    return beyond & (result != wide) & ~wide.isnan()
