@@ -15,7 +15,6 @@ with _collector_paused():
     from toro._autograd.products import hvp, jvp, vjp
     from toro._autograd.report import grad_report
     from toro._autograd.transforms import grad, hessian, jacobian, per_sample_grad, value_and_grad, vmap
-    from toro._autograd.trees import tree_map
     from toro._compile.fusion.api import compile
     from toro._compile.fusion.timing import timeit
     from toro._compile.symbolic.feeds import placeholder
@@ -41,8 +40,12 @@ with _collector_paused():
     from toro._tensor.base import unwrap, wrap
     from toro._tensor.methods.memory.indexed_slices import IndexedSlices
     from toro._tensor.tensor import Tensor
+    from toro._tensor.trees import tree_map
+    from toro._training.checkpoints.contents import load_checkpoint, save_checkpoint
     from toro._watch.recorder import watch
-    from toro._weights import LoadReport, inspect, load, load_checkpoint, load_into, save, save_checkpoint
+    from toro._weights.files import inspect, load, save
+    from toro._weights.filling.fill import load_into
+    from toro._weights.filling.report import LoadReport
     from toro.shapes import Shape
 
 __all__ = [

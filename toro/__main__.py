@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Sequence
 
 from toro._core.errors import FormatError, ToroError
-from toro._display.table import printable
+from toro._core.messages import printable
 from toro._storage.archive import Stored
 from toro._storage.names import leaves
 from toro._storage.reading import check_tree, read_tree

@@ -23,8 +23,8 @@ from tests.storage.support import (
     weights,
 )
 from toro import FormatError, Tensor
+from toro._core.progress import Progress
 from toro._storage import atomic, blob
-from toro._storage.progress import Progress
 
 pytestmark = [posix_only, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
 

@@ -8,12 +8,12 @@ import torch
 
 from toro._autograd.rules import Rule, Tensors, attach
 from toro._autograd.torch_func import Function, is_differentiable, is_tracked, named_after
-from toro._autograd.trees import emptied, filled, map_paths, sketch, tensors_of
-from toro._compat.blind_spots import in_transform, version
+from toro._compat.autograd import in_transform, version
 from toro._core.errors import GradError, blend, require_function
 from toro._core.trees import replace
 from toro._explain import describe
 from toro._tensor.base import unwrap, wrap
+from toro._tensor.trees import emptied, filled, map_paths, sketch, tensors_of
 
 
 def custom_grad(forward: Function, backward: Function) -> Function:

@@ -11,12 +11,12 @@ import torch
 
 from toro._autograd.crossing import unwrap, wrap
 from toro._autograd.torch_func import Function
-from toro._autograd.trees import sketch
-from toro._compat.blind_spots import in_transform
+from toro._compat.autograd import in_transform
 from toro._core.errors import ToroError, blend
 from toro._tensor.base import wrap_one
 from toro._tensor.hidden_tensors import refuse_hidden_tensors
 from toro._tensor.tensor import Tensor
+from toro._tensor.trees import sketch
 
 _applying = ContextVar("applying", default=False)
 _RECOMPUTED = (

@@ -10,13 +10,13 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
 from toro._autograd.sharing import separate
-from toro._autograd.trees import leaves, map_paths, sketch
-from toro._compat.blind_spots import is_once_differentiable
+from toro._compat.autograd import is_once_differentiable
 from toro._core.backward_nodes import inputs_of, leading_to, node_of, notes_of, reachable
 from toro._core.errors import GradError, blend
 from toro._explain import describe, explain
 from toro._tensor.base import unwrap, wrap_one
 from toro._tensor.hidden_tensors import refuse_hidden_tensors
+from toro._tensor.trees import leaves, map_paths, sketch
 
 # On the node of a gradient, the node of its loss. A gradient depends on all that its loss depends on,
 # though its own graph leaves out the inputs in which the loss is linear.

@@ -10,11 +10,11 @@ from torch.autograd.graph import get_gradient_edge
 
 from toro._autograd.precision import DoublePrecision, widen
 from toro._autograd.torch_func import Function, is_differentiable
-from toro._autograd.trees import leaves, map_paths, sketch
 from toro._core.errors import DTypeError, GradError, ToroError, blend, require_function
 from toro._display.table import Table
 from toro._explain import describe
 from toro._tensor.base import unwrap, wrap
+from toro._tensor.trees import leaves, map_paths, sketch
 
 
 class CheckedInput(NamedTuple):

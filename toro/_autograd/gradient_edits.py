@@ -11,12 +11,12 @@ from torch.utils.checkpoint import checkpoint as torch_checkpoint
 from toro._autograd.functional import is_applying
 from toro._autograd.rules import Rule, Tensors, attach
 from toro._autograd.torch_func import Function, is_differentiable, is_tracked, on_plain
-from toro._autograd.trees import emptied, filled, sketch, tensors_of
-from toro._compat.blind_spots import in_transform
+from toro._compat.autograd import in_transform
 from toro._core.backward_nodes import label
 from toro._core.errors import DTypeError, GradError, ShapeError, ToroError, blend, require_function
 from toro._explain import describe
 from toro._tensor.base import unwrap, wrap_one
+from toro._tensor.trees import emptied, filled, sketch, tensors_of
 
 
 def straight_through(x: torch.Tensor, f: Function) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from toro._autograd.sharing import memory_of
+from toro._core.memory import memory_of
 from toro._core.operations import is_in_place
 from toro._core.trees import replace
 from toro._tensor.base import Base, unwrap, wrap_one

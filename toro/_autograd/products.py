@@ -9,8 +9,8 @@ import torch
 from toro._autograd.crossing import unwrap, wrap
 from toro._autograd.sharing import separate
 from toro._autograd.torch_func import Function, Mode, on_plain, require_mode, run, scalar_valued
-from toro._autograd.trees import map_paths, sketch
 from toro._core.errors import ShapeError, blend, require_function
+from toro._tensor.trees import map_paths, sketch
 
 
 def jvp(f: Function, primals: Any, tangents: Any, *, has_aux: bool = False) -> tuple[Any, ...]:

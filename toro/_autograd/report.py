@@ -8,12 +8,12 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from toro._autograd.trees import leaves, named_tensors, sketch
 from toro._core.errors import ShapeError, ToroError, blend
 from toro._display.table import Table
 from toro._distributed.parts import whole_here
 from toro._explain import describe
 from toro._tensor.base import unwrap
+from toro._tensor.trees import leaves, named_tensors, sketch
 
 Status = Literal["ok", "missing", "zero", "not finite"]
 

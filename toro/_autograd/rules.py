@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from toro._compat.blind_spots import break_graph, in_transform
+from toro._compat.autograd import in_transform
+from toro._compat.compiler import break_graph
 from toro._core.errors import GradError, blend
 
 Tensors = tuple[torch.Tensor, ...]

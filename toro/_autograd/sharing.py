@@ -6,14 +6,9 @@ from typing import Any
 
 import torch
 
-from toro._compat.blind_spots import in_transform
+from toro._compat.autograd import in_transform
+from toro._core.memory import memory_of
 from toro._core.trees import replace
-
-
-def memory_of(tensor: torch.Tensor) -> object:
-    """One object for all views of the same memory."""
-    plain = torch.func.debug_unwrap(tensor)
-    return plain.untyped_storage() if plain.layout == torch.strided else plain
 
 
 def separate(gradients: Any) -> Any:

@@ -10,8 +10,8 @@ import torch
 from toro._autograd.crossing import unwrap, wrap
 from toro._autograd.sharing import separate
 from toro._autograd.torch_func import Function, Mode, named_after, on_plain, require_mode, run, scalar_valued
-from toro._autograd.trees import sketch
 from toro._core.errors import ToroError, blend, require_function
+from toro._tensor.trees import sketch
 
 Argnums = int | Sequence[int]
 Randomness = Literal["error", "different", "same"]

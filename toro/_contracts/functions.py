@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from toro._compat.blind_spots import at_compile_time
+from toro._compat.compiler import at_compile_time
 from toro._contracts.checks import Builder, Check
 from toro._contracts.choices import finish
 from toro._contracts.hints import NotYet, Resolver, annotations_of, without_data

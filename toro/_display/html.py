@@ -11,7 +11,7 @@ from html import escape
 
 import torch
 
-from toro._compat.blind_spots import unobserved
+from toro._compat.modes import unobserved
 from toro._display import palette
 from toro._display.headline import number
 from toro._display.heat_map import heat_map, scale_limit

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from toro._compat.blind_spots import unobserved
+from toro._compat.modes import unobserved
 from toro._core.errors import ShapeError, ToroError, blend
 from toro._display import headline, palette
 from toro._display.heat_map import heat_map, scale_limit

@@ -6,7 +6,7 @@ import dataclasses
 
 import torch
 
-from toro._compat.blind_spots import unobserved
+from toro._compat.modes import unobserved
 from toro._core.errors import ToroError
 from toro._display import headline
 from toro._display.stats import Stats, stats

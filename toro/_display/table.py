@@ -28,11 +28,6 @@ class Table:
         return f'<div style="overflow-x:auto">{table}</div><p>{_escaped(self._summary())}</p>'
 
 
-def printable(text: str) -> str:
-    """`text` with control characters escaped, so that a file cannot drive the terminal."""
-    return text if text.isprintable() else repr(text)[1:-1]
-
-
 def _html_row(tag: str, cells: tuple[str, ...], flagged: bool) -> str:
     style = "text-align:left;padding:2px 8px;white-space:nowrap" + (
         ";color:#d9480f;font-weight:bold" if flagged else ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from toro._compat.blind_spots import unobserved
+from toro._compat.modes import unobserved
 from toro._explain import axes, gradients, placement, ranges, sharding, sizes
 from toro._explain.call import Diagnosis, Failure
 

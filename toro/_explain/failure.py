@@ -12,8 +12,8 @@ import torch
 from einops import EinopsError
 from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
-from toro._compat.blind_spots import pytree
 from toro._compat.callers import module_of
+from toro._compat.registries import pytree
 from toro._core import devices
 from toro._core.errors import ToroError, blend
 from toro._core.operations import name_of

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from toro._display.table import Table, printable
+from toro._core.messages import printable
+from toro._display.table import Table
 from toro._frame.columns import names_of
 from toro._frame.decoding import decoded, stored
 from toro._frame.measuring import Cells

@@ -34,7 +34,7 @@ def bad_column(name: str, fault: str) -> ToroError:
 
 
 def no_such_column(operation: str, name: object, names: Collection[str]) -> ToroError:
-    from toro._storage.failures import listing
+    from toro._core.messages import listing
 
     return bad_key(
         f"{operation}: there is no column {name!r}.{suggestion(str(name), names)}"
@@ -44,7 +44,7 @@ def no_such_column(operation: str, name: object, names: Collection[str]) -> Toro
 
 def suggestion(name: str, names: Collection[str]) -> str:
     """A sentence that offers the nearest of `names`, or nothing."""
-    from toro._storage.failures import nearest
+    from toro._core.messages import nearest
 
     folded = {other.strip().casefold(): other for other in names}
     guess = nearest(name.strip().casefold(), folded)

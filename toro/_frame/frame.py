@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from toro._compat.blind_spots import default_collate_fn_map
+from toro._compat.registries import default_collate_fn_map
 from toro._core.devices import DeviceLike
 from toro._frame import ragged
 from toro._frame.failures import bad_value

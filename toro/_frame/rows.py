@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import torch
 
-from toro._compat.blind_spots import new
+from toro._compat.compiler import new
 from toro._core.errors import IndexingError, blend
 from toro._explain import describe
 from toro._frame.failures import bad_value

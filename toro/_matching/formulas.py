@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from toro._compat.blind_spots import at_compile_time
+from toro._compat.compiler import at_compile_time
 
 Formula: TypeAlias = int | str | tuple[str, "Formula", "Formula"]
 """A number, a name, or `(operator, left, right)`."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from toro._core.messages import listing
 from toro._storage import index
-from toro._storage.failures import format_error, listing
+from toro._storage.failures import format_error
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 SUFFIXES = (".safetensors", *TORCH_SUFFIXES, ".npy", ".npz")

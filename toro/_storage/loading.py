@@ -9,8 +9,9 @@ import torch
 
 from toro._collector import collector_paused
 from toro._core.devices import DeviceLike, as_present_device
+from toro._core.messages import listing
 from toro._storage.archive import Stored, Unreadable
-from toro._storage.failures import format_error, listing
+from toro._storage.failures import format_error
 from toro._storage.names import leaves
 from toro._storage.reading import read_tree
 from toro._storage.sources import open_source

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from toro._core.memory import tie_of
 from toro._storage.failures import Unsavable, damaged, format_error
-from toro._storage.memory import require_values, tie_of
+from toro._storage.memory import require_values
 from toro._storage.names import walk
 
 PREFIX = "toro."

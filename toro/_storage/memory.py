@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -78,22 +78,6 @@ def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     else:
         for row in tensor.unbind():
             yield from _parts(row)
-
-
-def tie_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that are the same view of the same memory."""
-    if (
-        tensor.layout is not torch.strided
-        or tensor.is_quantized
-        or tensor.is_nested
-        or is_distributed(tensor)
-    ):
-        return id(tensor)
-    address = tensor.data_ptr()
-    if not address:
-        return id(tensor)
-    flags = tensor.is_conj(), tensor.is_neg()
-    return address, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, flags
 
 
 def require_values(name: str, tensor: torch.Tensor) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from toro._core.errors import ToroError, blend
-from toro._storage.failures import listing, nearest
+from toro._core.messages import listing, nearest
 
 Path = tuple[Any, ...]
 SCALARS = frozenset({type(None), bool, int, float, str})

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from toro._core.devices import Cpu
+from toro._core.progress import Progress
 from toro._storage.archive import Pieces, Span, Stored, Unreadable
 from toro._storage.blob import Blob, DiskBlob
 from toro._storage.checksums import crc32, crc32_combine
@@ -20,7 +21,6 @@ from toro._storage.failures import damaged, format_error
 from toro._storage.formats.zip_reading import ZIP_ERRORS
 from toro._storage.memory import CHUNK, bytes_of, prefer_huge_pages
 from toro._storage.names import map_leaves
-from toro._storage.progress import Progress
 
 # The share of a span that one thread reads at a time.
 _PIECE = 1 << 22

@@ -8,10 +8,10 @@ import os
 from typing import BinaryIO
 
 from toro._core.errors import FormatError
+from toro._core.progress import Progress
 from toro._storage import atomic, folders, index
 from toro._storage.blob import DiskBlob
 from toro._storage.formats.writer import Writer
-from toro._storage.progress import Progress
 
 
 def existing_status(path: str) -> os.stat_result | None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 import torch
 from torch import Tensor as Raw
 
-from toro._compat.blind_spots import new
+from toro._compat.compiler import new
 from toro._core.trees import replace
 from toro._explain import explain
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from toro._compat.blind_spots import saved_tensors, unobserved
+from toro._compat.autograd import saved_tensors
+from toro._compat.modes import unobserved
 from toro._core.backward_nodes import inputs_of, label_of, notes_of, reachable
 from toro._core.errors import GradError, blend
 from toro._core.operations import is_pointwise

@@ -9,8 +9,8 @@ from pathlib import PurePath
 from types import FrameType
 from typing import NamedTuple
 
-from toro._compat.blind_spots import called_module
 from toro._compat.callers import module_of
+from toro._compat.modes import called_module
 
 _PLUMBING = frozenset({"toro", "torch", "einops", "contextlib"})
 _HOUSEKEEPING = (

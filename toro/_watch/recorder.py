@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from toro._compat.blind_spots import never_compiled_alone, unobserved
+from toro._compat.compiler import never_compiled_alone
+from toro._compat.modes import unobserved
 from toro._core.errors import ToroError, blend
 from toro._core.operations import is_pointwise, is_reflected, name_of
 from toro._explain.operands import tensors_in

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from toro._core.dtypes import short_name
+from toro._core.progress import Progress
 from toro._storage.archive import Archive, Stored
 from toro._storage.memory import chunks
 from toro._storage.names import leaves
-from toro._storage.progress import Progress
 from toro._storage.reading import read_tree
 
 _BLOCK = 1 << 20

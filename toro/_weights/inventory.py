@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from toro._core.dtypes import short_name
-from toro._display.table import printable
+from toro._core.messages import printable
+from toro._core.progress import human_size
 from toro._storage.archive import Archive, Stored, Unreadable
 from toro._storage.names import leaves
-from toro._storage.progress import human_size
 
 _MOST_ROWS = 40
 

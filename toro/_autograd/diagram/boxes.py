@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch.autograd.graph import Node
 
-from toro._compat.blind_spots import output_types
+from toro._compat.autograd import output_types
 from toro._core.backward_nodes import label_of, node_of, reachable
 from toro._core.dtypes import short_name
 

@@ -10,9 +10,9 @@ from toro._autograd.diagram.boxes import Box, read
 from toro._autograd.diagram.folding import SMALLEST_LIMIT, fold
 from toro._autograd.diagram.svg import picture
 from toro._autograd.diagram.text import tree
-from toro._autograd.trees import named_tensors, sketch
 from toro._core.errors import GradError, ToroError, blend
 from toro._explain import describe
+from toro._tensor.trees import named_tensors, sketch
 
 _MOST_ABSENT = 6
 

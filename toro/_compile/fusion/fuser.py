@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from toro._compat.blind_spots import in_transform
+from toro._compat.autograd import in_transform
 from toro._compat.callers import module_of
 from toro._compat.fusion import (
     QuietFakes,
@@ -26,8 +26,8 @@ from toro._compat.fusion import (
     varying_numbers,
     without_guards_on_methods,
 )
+from toro._core.progress import is_watched
 from toro._core.trees import children
-from toro._storage.progress import is_watched
 from toro._tensor.base import wrap_one
 from toro._tensor.tensor import Tensor
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from toro._compat.blind_spots import version
+from toro._compat.autograd import version
 from toro._compat.fake_tensors import Sandbox, memory_of
 from toro._compile.symbolic.arguments import Arguments, Slot
 from toro._compile.symbolic.steps import Number, Spec

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from toro._autograd.trees import sketch
 from toro._compat.fake_tensors import new_symbol
 from toro._compile.symbolic.arguments import Arguments
 from toro._compile.symbolic.sizes import Size
@@ -21,6 +20,7 @@ from toro._explain import describe
 from toro._tensor.base import Base, wrap_one
 from toro._tensor.methods.create.data import to_raw
 from toro._tensor.tensor import Tensor
+from toro._tensor.trees import sketch
 
 _unnamed = itertools.count()
 

@@ -6,7 +6,6 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from toro._autograd.trees import map_paths
 from toro._compat.fusion import let_vary
 from toro._compile.fusion.fuser import Fuser
 from toro._compile.symbolic.exporting import export
@@ -17,6 +16,7 @@ from toro._compile.symbolic.steps import Step
 from toro._core.errors import ToroError, blend
 from toro._storage.aliases import PathLike
 from toro._tensor.tensor import Tensor
+from toro._tensor.trees import map_paths
 
 
 class Graph:

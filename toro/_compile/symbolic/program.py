@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from toro._autograd.trees import leaves, map_paths, sketch
-from toro._compat.blind_spots import version
+from toro._compat.autograd import version
 from toro._compile.symbolic.sizes import Size
 from toro._compile.symbolic.source import Source
 from toro._compile.symbolic.steps import Step, Value, in_order
@@ -17,6 +16,7 @@ from toro._compile.symbolic.symbolic_tensor import Symbolic
 from toro._core.errors import GradError, ToroError, blend
 from toro._explain import describe, explain
 from toro._tensor.base import Base, wrap
+from toro._tensor.trees import leaves, map_paths, sketch
 from toro._watch.origin import short_place
 
 # A value to compute, and the last change in place that it must show.

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from toro._compat.blind_spots import in_transform, unobserved, version
+from toro._compat.autograd import in_transform, version
 from toro._compat.fake_tensors import in_custom_function, viewed
+from toro._compat.modes import unobserved
 from toro._compile.symbolic.arguments import Arguments
 from toro._compile.symbolic.dry_run import Operation, Outcome, Result
 from toro._compile.symbolic.inference import infer

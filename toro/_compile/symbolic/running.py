@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, overload
 
-from toro._autograd.trees import sketch
 from toro._compile.symbolic.feeds import fed, step_of, title
 from toro._compile.symbolic.program import Fetch, Program, fetches_in, with_results
 from toro._compile.symbolic.symbolic_tensor import Symbolic
 from toro._core.errors import ToroError, blend
 from toro._tensor.base import wrap_one
 from toro._tensor.tensor import Tensor
+from toro._tensor.trees import sketch
 
 # For each step, the most sets of fetches that end in it and keep their program.
 _MOST_PROGRAMS = 32

@@ -9,12 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from toro._core.messages import listing
 from toro._frame.failures import bad_column, bad_type, bad_value, no_such_column, suggestion
 from toro._frame.schema import Column, Schema
 from toro._frame.stypes import as_stype, stype
 from toro._frame.tables.arrays import Arrow, gaps, is_list, is_number, is_text, value_type
 from toro._frame.tables.lists import lengths_of
-from toro._storage.failures import listing
 
 # For the types that read text: what the second half of a declaration is, and what it must match.
 _DETAILS = {

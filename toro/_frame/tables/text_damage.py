@@ -7,12 +7,12 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
+from toro._core.messages import listing
 from toro._frame.failures import bad_column, sample
 from toro._frame.schema import Column
 from toro._frame.tables.arrays import Arrow, is_text, tally, value_type
 from toro._frame.tables.notes import Job, entry, reader_option
 from toro._frame.tables.spelling import MARKERS, SCALES, Spelled, is_gap, plain_number, spelled_number
-from toro._storage.failures import listing
 
 _NEARLY_ALL = 0.8
 _MANY = 1000

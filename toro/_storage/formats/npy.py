@@ -14,13 +14,13 @@ import torch
 from numpy.lib import format as numpy_format
 
 from toro._core.dtypes import short_name
+from toro._core.progress import Progress
 from toro._storage.archive import LONE_NAME, Archive, Span, Stored, Unreadable
 from toro._storage.blob import Blob
 from toro._storage.checksums import crc32
 from toro._storage.failures import Unsavable, damaged, format_error, truncated
 from toro._storage.formats.writer import Writer, copy_out
 from toro._storage.memory import chunks, require_values
-from toro._storage.progress import Progress
 
 MAGIC = b"\x93NUMPY"
 HEADER_LIMIT = 10_000  # numpy's own

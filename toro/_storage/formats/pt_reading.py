@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from toro._core.errors import FormatError
+from toro._core.memory import tie_of
 from toro._storage.archive import LONE_NAME, Archive, Span, Stored
 from toro._storage.blob import Blob, Cursor
 from toro._storage.failures import damaged, format_error
@@ -24,7 +25,6 @@ from toro._storage.formats import pt_legacy, unpickling
 from toro._storage.formats.pt_writing import tensors_within
 from toro._storage.formats.zip_reading import Zip
 from toro._storage.manifest import NOTES_MEMBER
-from toro._storage.memory import tie_of
 from toro._storage.names import SCALARS, branches, leaves, like, map_leaves
 from toro._storage.reading import check_spans
 

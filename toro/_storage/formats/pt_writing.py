@@ -18,6 +18,8 @@ from typing import Any
 import torch
 
 from toro._core.dtypes import short_name
+from toro._core.memory import tie_of
+from toro._core.progress import Progress
 from toro._storage.archive import LONE_NAME
 from toro._storage.failures import Unsavable
 from toro._storage.formats import zip_writing
@@ -25,9 +27,8 @@ from toro._storage.formats.unpickling import refused_name, restricted_load
 from toro._storage.formats.writer import Writer
 from toro._storage.formats.zip_writing import Member, small_member
 from toro._storage.manifest import NOTES_MEMBER
-from toro._storage.memory import chunks, require_values, tie_of
+from toro._storage.memory import chunks, require_values
 from toro._storage.names import branches
-from toro._storage.progress import Progress
 
 _FOLDER = "archive/"
 _QUANTIZED = {torch.qint8: "QInt8Storage", torch.quint8: "QUInt8Storage", torch.qint32: "QInt32Storage"}

@@ -15,6 +15,7 @@ import torch
 
 from toro._core.dtypes import short_name
 from toro._core.errors import FormatError
+from toro._core.progress import Progress
 from toro._storage import manifest
 from toro._storage.archive import Archive, Span, Stored
 from toro._storage.blob import Blob
@@ -22,7 +23,6 @@ from toro._storage.checksums import crc32
 from toro._storage.failures import Unsavable, damaged, format_error, truncated
 from toro._storage.formats.writer import Writer, copy_out
 from toro._storage.memory import chunks
-from toro._storage.progress import Progress
 
 HEADER_LIMIT = 100_000_000
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import BinaryIO
 
+from toro._core.progress import Progress
 from toro._storage.checksums import crc32
-from toro._storage.progress import Progress
 
 _WRITEBACK = 1 << 23
 _SYNC_FILE_RANGE_WRITE = 2

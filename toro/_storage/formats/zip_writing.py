@@ -10,10 +10,10 @@ import struct
 from collections.abc import Iterable
 from typing import BinaryIO, NamedTuple
 
+from toro._core.progress import Progress
 from toro._storage import manifest
 from toro._storage.formats.writer import Writer, copy_out
 from toro._storage.formats.zip_reading import LOCAL_HEADER, SIZE_FIELD, SIZE_FIELD_ID
-from toro._storage.progress import Progress
 
 _ALIGNMENT = 64  # as torch.save, so that the data can be mapped
 _LARGEST_32 = 0xFFFFFFFE

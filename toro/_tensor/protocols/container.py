@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor as Raw
 
-from toro._compat.blind_spots import never_compiled_alone
 from toro._compat.callers import is_subscripting
+from toro._compat.compiler import never_compiled_alone
 from toro._core.errors import ShapeError, blend
 from toro._distributed.parts import is_distributed, is_whole_here, whole_here
 from toro._explain import describe, explain

@@ -14,14 +14,9 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from toro._compat.blind_spots import (
-    apply_arguments,
-    blind_spot,
-    enter_operators,
-    is_tracer,
-    never_compiled_alone,
-    version,
-)
+from toro._compat.autograd import version
+from toro._compat.blind_spots import apply_arguments, blind_spot
+from toro._compat.compiler import enter_operators, is_tracer, never_compiled_alone
 from toro._core.errors import GradError, ToroError, blend
 from toro._explain import describe
 from toro._tensor.base import Base

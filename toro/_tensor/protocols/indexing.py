@@ -12,7 +12,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor as Raw
 
-from toro._compat.blind_spots import in_transform, new
+from toro._compat.autograd import in_transform
+from toro._compat.compiler import new
 from toro._core.errors import DTypeError, IndexingError, ShapeError, blend
 from toro._core.index_cases import Case
 from toro._core.subscripts import first_axes, forwards, is_backwards, is_mask, out_of_range

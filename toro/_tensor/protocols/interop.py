@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from toro._compat.blind_spots import at_compile_time, swapped_operator
+from toro._compat.compiler import at_compile_time, swapped_operator
 from toro._core.errors import GradError, blend
 from toro._core.operations import is_in_place
 from toro._explain import describe, explain

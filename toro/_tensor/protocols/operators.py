@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor as Raw
 
-from toro._compat.blind_spots import new
 from toro._compat.callers import is_augmenting
+from toro._compat.compiler import new
 from toro._explain import explain
 from toro._tensor import ops
 from toro._tensor.aliases import AnyOperand

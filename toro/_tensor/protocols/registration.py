@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import default_collate
 
-from toro._compat.blind_spots import EinopsTorchBackend, default_collate_fn_map, pytree
+from toro._compat.registries import EinopsTorchBackend, default_collate_fn_map, pytree
 from toro._tensor.base import Base, call, wrap_one
 
 if TYPE_CHECKING:

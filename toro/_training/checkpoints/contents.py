@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
 
 from toro._core.errors import ToroError, blend
+from toro._core.messages import listing
 from toro._distributed.agreement import agreed, is_in_group, require_group
 from toro._distributed.parts import is_distributed
-from toro._storage.failures import damaged, format_error, listing
+from toro._storage.aliases import PathLike, Source
+from toro._storage.failures import damaged, format_error
 from toro._storage.names import leaves
 from toro._storage.reading import read_tree
 from toro._storage.saving import save_tree
@@ -184,3 +187,33 @@ def _restore_random(own: dict[str, Any], file: str, together: bool, undo: contex
             random_state.restore(own["random"])
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise format_error(f"{file} holds a random state that cannot be restored here ({error}).") from error
+
+
+def save_checkpoint(
+    path: PathLike,
+    model: torch.nn.Module | Mapping[Any, Any] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    scheduler: Stateful | None = None,
+    **extra: Any,
+) -> None:
+    """Save what training needs to resume exactly: the three objects, the random state, and `extra`.
+
+    An extra that `load_checkpoint` could not load safely is refused before anything is written.
+    If the state holds a DTensor, every rank calls this and writes its own parts.
+    """
+    write(path, model, optimizer, scheduler, extra)
+
+
+def load_checkpoint(
+    path: Source,
+    model: torch.nn.Module | Mapping[Any, Any] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    scheduler: Stateful | None = None,
+) -> dict[str, Any]:
+    """Restore the given objects and the random state, all or nothing, and return the checkpoint's extras.
+
+    The extras hold Tensors: `toro.unwrap` them for a generator's `set_state` or another optimizer.
+
+    If the objects hold a DTensor, every rank calls this. The checkpoint may be of any number of ranks.
+    """
+    return restore(path, model, optimizer, scheduler)

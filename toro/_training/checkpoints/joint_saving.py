@@ -24,13 +24,13 @@ from torch.futures import Future
 
 from toro._core.dtypes import short_name
 from toro._core.errors import ToroError, blend
+from toro._core.progress import Progress
 from toro._distributed.agreement import agreed, first_failure
 from toro._distributed.parts import is_distributed, is_member, is_one_block, local_part
 from toro._storage import atomic, manifest, pieces, saving
 from toro._storage.formats.writer import Writer
 from toro._storage.index import Index
 from toro._storage.names import leaves, map_leaves
-from toro._storage.progress import Progress
 from toro._storage.replacing import existing_status, publish
 
 

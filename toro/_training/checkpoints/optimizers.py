@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from toro._core.errors import ShapeError, ToroError, blend
+from toro._core.memory import tie_of
 from toro._distributed.parts import is_distributed
-from toro._storage.memory import tie_of
 from toro._storage.names import leaves
 from toro._weights.filling.casting import require_castable
 from toro._weights.filling.fill import Target

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from toro._compat.blind_spots import has_loading_code
+from toro._compat.load_hooks import has_loading_code
 from toro._distributed.parts import is_distributed, local_part
 from toro._storage.names import map_leaves
 from toro._weights.filling.matching import EXTRA_STATE

@@ -11,11 +11,14 @@ from typing import Any
 import torch
 
 from toro._core.errors import DeviceError, ShapeError, ToroError, blend
+from toro._core.memory import tie_of
+from toro._core.messages import listing, nearest
 from toro._distributed.agreement import agreed
 from toro._distributed.parts import is_distributed, local_part
 from toro._explain import describe
-from toro._storage.failures import Unsavable, listing, nearest
-from toro._storage.memory import require_values, tie_of
+from toro._storage.aliases import Source
+from toro._storage.failures import Unsavable
+from toro._storage.memory import require_values
 from toro._storage.names import map_leaves, walk
 from toro._storage.reading import read_tree
 from toro._storage.sources import open_source
@@ -283,3 +286,25 @@ class Target:
                 copy_all([(slot.detach().clone(), value)])
             except RuntimeError as error:
                 raise self._refusal(f"torch cannot copy into {name} ({error})") from error
+
+
+def load_into(
+    model: torch.nn.Module | Mapping[Any, Any],
+    source: Source | Mapping[Any, Any],
+    rename: Mapping[str, str] | None = None,
+    ignore: str | Iterable[str] = (),
+    strict: bool = True,
+) -> LoadReport:
+    """Copy saved weights into a module, or a mapping of Tensors: all of them, or on any error none.
+
+    It sees through `{"state_dict": ...}`, `{"model": ...}` and the prefixes `module.` and `_orig_mod.`.
+    If the model holds a DTensor, every rank calls this.
+
+    Args:
+        model: What to fill. Its tensors keep their identity, dtype and device.
+        source: Anything that `toro.load` opens, or a mapping that is already in memory.
+        rename: Patterns from the file's names to the model's: `{"h.{n}.{rest}": "blocks.{n}.{rest}"}`.
+        ignore: Globs of names, the file's or the model's, that are neither loaded nor missed.
+        strict: Raise on missing keys, unexpected keys and wrong shapes, instead of reporting them.
+    """
+    return fill(model, source, rename, ignore, strict)

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from toro._core.memory import tie_of
 from toro._distributed.parts import is_distributed
-from toro._storage.memory import extent, tie_of
+from toro._storage.memory import extent
 from toro._weights.comparing import same_values
 from toro._weights.filling.copying import copy_all
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from toro._compat.blind_spots import never_compiled_alone
+from toro._compat.compiler import never_compiled_alone
 from toro._display import showing, summary
 from toro._display.stats import Stats
 from toro._tensor.base import Base

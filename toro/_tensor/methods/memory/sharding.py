@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor as Raw
 
-from toro._compat.blind_spots import in_transform
+from toro._compat.autograd import in_transform
 from toro._core.errors import DeviceError, GradError, ShapeError, ToroError, blend
 from toro._distributed.agreement import require_group
 from toro._distributed.parts import is_distributed, is_member, spread

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor as Raw
 
-from toro._compat.blind_spots import new
+from toro._compat.compiler import new
 from toro._explain import explain
 from toro._tensor import ops
 from toro._tensor.aliases import Operand, TensorLike

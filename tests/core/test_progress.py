@@ -25,8 +25,8 @@ def output_of_save_and_load(stream, path, monkeypatch):
 
 @pytest.fixture
 def all_is_slow(monkeypatch):
-    monkeypatch.setattr("toro._storage.progress._QUIET_SECONDS", 0)
-    monkeypatch.setattr("toro._storage.progress._REDRAW_SECONDS", 0)
+    monkeypatch.setattr("toro._core.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("toro._core.progress._REDRAW_SECONDS", 0)
 
 
 @pytest.mark.usefixtures("all_is_slow")
@@ -44,5 +44,5 @@ def test_a_log_file_gets_no_progress(tmp_path, monkeypatch):
 
 
 def test_short_saves_and_loads_are_silent(tmp_path, monkeypatch):
-    monkeypatch.setattr("toro._storage.progress._QUIET_SECONDS", 600)
+    monkeypatch.setattr("toro._core.progress._QUIET_SECONDS", 600)
     assert output_of_save_and_load(Terminal(), tmp_path / "w.pt", monkeypatch) == ""

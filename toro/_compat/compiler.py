@@ -1,0 +1,111 @@
+"""What toro knows of the tracer behind torch.compile."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Final, TypeVar
+
+import torch
+
+from toro._compat.callers import module_of
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+_Object = TypeVar("_Object")
+
+
+def _new_in_python(cls: type[_Object]) -> _Object:
+    return object.__new__(cls)
+
+
+# `object.__new__` under a name of its own is the quickest way to an instance, but older compilers follow
+# it only when it is spelt out.
+new: Final = object.__new__ if torch.__version__ >= "2.13" else _new_in_python
+
+
+def never_compiled_alone(f: _Function) -> _Function:
+    """Keep torch.compile from compiling `f` by itself when eager code calls it. It may still be inlined."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(f.__code__, frames._FrameExecStrategy(skip, skip))
+    return f
+
+
+def at_compile_time(f: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
+    f._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return f
+
+
+@at_compile_time
+def swapped_operator() -> str | None:
+    """The method of the operator that torch.compile is tracing, if it has swapped the operands.
+
+    For `wrapper @ raw` or `wrapper -= raw`, it hands `__torch_function__` the plain tensor first, with a
+    function that does not make up for that. Only its own frame still knows what the user wrote.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "dispatch_torch_function" and (caller := frame.f_back):
+            if caller.f_code.co_name != "_handle_insert_op_in_graph" or "tmp" not in caller.f_locals:
+                return None
+            name = caller.f_locals["self"].fn.__name__
+            return "__matmul__" if name == "imatmul" else f"__{name.rstrip('_')}__"
+    return None
+
+
+def is_tracer(frame: FrameType) -> bool:
+    """Whether `frame` is torch.compile's tracer, which asks for the class of each object that it meets."""
+    return module_of(frame).startswith("torch._dynamo.")
+
+
+@functools.cache
+def enter_operators(wrapper: type) -> None:
+    """Enter `wrapper` in the tracer's tables of operators, for those that it would not hand to the class.
+
+    The tracer takes `wrapper == n` for plain `False` once `n` is a number that may vary, and fails at `<`.
+    Before torch 2.14 it cannot follow `@` or `~`. Nothing changes for operands of other classes.
+    """
+    from torch._dynamo import variables
+    from torch._dynamo.variables.base import VariableTracker
+
+    builtin: Any = variables.BuiltinVariable
+    objects, numbers = variables.UserDefinedObjectVariable, variables.tensor.SymNodeVariable
+
+    def enter(function: Any, kinds: tuple[type, type], method: str, side: int) -> None:
+        def handle(tracer: Any, *operands: Any) -> Any:
+            ours, other = operands[side], operands[1 - side]
+            if type(ours.value) is wrapper:
+                return ours.call_method(tracer, method, [other], {})
+            return None
+
+        builtin._binop_handlers().setdefault(function, []).insert(0, (kinds, handle))
+
+    for name, mirrored in {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}.items():
+        enter(getattr(operator, name), (objects, numbers), f"__{name}__", 0)
+        enter(getattr(operator, name), (numbers, objects), f"__{mirrored}__", 1)
+    if torch.__version__ < "2.14":
+        for function in (operator.matmul, operator.imatmul):
+            enter(function, (objects, VariableTracker), "__matmul__", 0)
+    builtin.call_function_handler_cache.clear()
+    if torch.__version__ < "2.14":
+        usual = builtin._make_handler(operator.invert, [objects], False)
+
+        def invert(tracer: Any, args: Any, kwargs: Any) -> Any:
+            if type(args[0].value) is wrapper:
+                return args[0].call_method(tracer, "__invert__", [], {})
+            return usual(tracer, args, kwargs)
+
+        # The key is the exact class, and the tracer has another for objects that `with` takes.
+        for kind in (objects, variables.ctx_manager.GenericContextWrappingVariable):
+            builtin.call_function_handler_cache[operator.invert, kind] = invert
+
+
+def break_graph(reason: str) -> None:
+    """End the graph that torch.compile is tracing. With `fullgraph=True`, its error quotes `reason`."""
+    torch._dynamo.graph_break(msg=reason)
