@@ -2,51 +2,47 @@
 
 from torch import no_grad
 
-from toro._collector import collector_paused as _collector_paused
-
-# One sweep of the heap would take longer than all of these imports.
-with _collector_paused():
-    from toro import shapes as shapes
-    from toro import testing as testing
-    from toro._autograd.custom import custom_grad
-    from toro._autograd.functional import functional
-    from toro._autograd.gradcheck import gradcheck
-    from toro._autograd.parameters import parameters
-    from toro._autograd.products import hvp, jvp, vjp
-    from toro._autograd.report import grad_report
-    from toro._autograd.transforms import grad, hessian, jacobian, per_sample_grad, value_and_grad, vmap
-    from toro._compile.fusion.api import compile
-    from toro._compile.fusion.timing import timeit
-    from toro._compile.symbolic.feeds import placeholder
-    from toro._compile.symbolic.graph import Graph
-    from toro._compile.symbolic.running import run
-    from toro._contracts import checked, collate, describe_record
-    from toro._core.devices import Cpu, Cuda, best_device
-    from toro._core.dtypes import BF16, C64, C128, F16, F32, F64, I8, I16, I32, I64, U8, Bool
-    from toro._core.errors import (
-        DeviceError,
-        DTypeError,
-        FormatError,
-        GradError,
-        IndexingError,
-        ShapeError,
-        ToroError,
-    )
-    from toro._core.index_cases import A, E, I, N, S, Sf, St, T
-    from toro._core.seeding import seed
-    from toro._frame.frame import TensorFrame
-    from toro._frame.ragged import Ragged
-    from toro._frame.stypes import stype
-    from toro._tensor.base import unwrap, wrap
-    from toro._tensor.methods.memory.indexed_slices import IndexedSlices
-    from toro._tensor.tensor import Tensor
-    from toro._tensor.trees import tree_map
-    from toro._training.checkpoints.contents import load_checkpoint, save_checkpoint
-    from toro._watch.recorder import watch
-    from toro._weights.files import inspect, load, save
-    from toro._weights.filling.fill import load_into
-    from toro._weights.filling.report import LoadReport
-    from toro.shapes import Shape
+from toro import shapes as shapes
+from toro import testing as testing
+from toro._autograd.custom import custom_grad
+from toro._autograd.functional import functional
+from toro._autograd.gradcheck import gradcheck
+from toro._autograd.parameters import parameters
+from toro._autograd.products import hvp, jvp, vjp
+from toro._autograd.report import grad_report
+from toro._autograd.transforms import grad, hessian, jacobian, per_sample_grad, value_and_grad, vmap
+from toro._compile.fusion.api import compile
+from toro._compile.fusion.timing import timeit
+from toro._compile.symbolic.feeds import placeholder
+from toro._compile.symbolic.graph import Graph
+from toro._compile.symbolic.running import run
+from toro._contracts import checked, collate, describe_record
+from toro._core.devices import Cpu, Cuda, best_device
+from toro._core.dtypes import BF16, C64, C128, F16, F32, F64, I8, I16, I32, I64, U8, Bool
+from toro._core.errors import (
+    DeviceError,
+    DTypeError,
+    FormatError,
+    GradError,
+    IndexingError,
+    ShapeError,
+    ToroError,
+)
+from toro._core.index_cases import A, E, I, N, S, Sf, St, T
+from toro._core.seeding import seed
+from toro._frame.frame import TensorFrame
+from toro._frame.ragged import Ragged
+from toro._frame.stypes import stype
+from toro._tensor.base import unwrap, wrap
+from toro._tensor.methods.memory.indexed_slices import IndexedSlices
+from toro._tensor.tensor import Tensor
+from toro._tensor.trees import tree_map
+from toro._training.checkpoints.contents import load_checkpoint, save_checkpoint
+from toro._watch.recorder import watch
+from toro._weights.files import inspect, load, save
+from toro._weights.filling.fill import load_into
+from toro._weights.filling.report import LoadReport
+from toro.shapes import Shape
 
 __all__ = [
     "BF16",

@@ -1,7 +1,6 @@
 """What checkpoints hold beside their tensors, and what other programs make of toro's notes."""
 
 import collections
-import gc
 
 import numpy as np
 import pytest
@@ -43,8 +42,8 @@ def test_a_trainers_arguments_are_not_taken_for_weights(tmp_path):
     assert list(toro.load(tmp_path)) == ["w"]
 
 
-def test_a_failed_load_prints_plainly_and_leaves_the_collector_on(tmp_path):
+def test_a_failed_load_prints_plainly(tmp_path):
     toro.save({"w": torch.ones(1)}, tmp_path / "a.pt")
     with pytest.raises(KeyError) as caught:
         toro.load(tmp_path / "a.pt", keys=["b"])
-    assert str(caught.value).startswith(str(tmp_path)) and gc.isenabled()
+    assert str(caught.value).startswith(str(tmp_path))

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from toro._autograd.crossing import unwrap, wrap
 from toro._autograd.torch_func import Function
 from toro._compat.autograd import in_transform
 from toro._core.errors import ToroError, blend
-from toro._tensor.base import wrap_one
+from toro._tensor.base import unwrap, wrap, wrap_one
 from toro._tensor.hidden_tensors import refuse_hidden_tensors
 from toro._tensor.tensor import Tensor
 from toro._tensor.trees import sketch

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from toro._autograd.crossing import unwrap, wrap
 from toro._autograd.sharing import separate
 from toro._autograd.torch_func import Function, Mode, on_plain, require_mode, run, scalar_valued
 from toro._core.errors import ShapeError, blend, require_function
+from toro._tensor.base import unwrap, wrap
 from toro._tensor.trees import map_paths, sketch
 
 

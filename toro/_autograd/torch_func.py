@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 import torch
 
-from toro._autograd.crossing import unwrap, wrap
 from toro._compat.compiler import never_compiled_alone
 from toro._compat.registries import pytree
 from toro._core.errors import DTypeError, GradError, ToroError, blend
 from toro._core.trees import replace
 from toro._explain import describe, explain
 from toro._explain.failure import is_foreign
+from toro._tensor.base import unwrap, wrap
 from toro._tensor.trees import sketch
 
 Function = Callable[..., Any]

@@ -41,11 +41,6 @@ def viewed(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def memory_of(tensor: torch.Tensor) -> int:
-    """A number that tensors have in common if they share memory, even fake memory."""
-    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
-
-
 def new_symbol() -> Any:
     """A sympy symbol for a size that is like no other."""
     import sympy  # type: ignore[import-untyped]

@@ -1,4 +1,4 @@
-"""Walking nested containers."""
+"""The one definition of a tree: `children` takes a container apart, and `rebuild` puts it together."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     """The `(key, item)` pairs of a container, or `None` for anything else."""
     if isinstance(tree, (list, tuple, deque, UserList)):
         return enumerate(tree)
-    if isinstance(tree, (dict, UserDict, MappingProxyType)):
+    if isinstance(tree, (dict, Mapping)):
         return tree.items()
     if isinstance(tree, SimpleNamespace):
         return vars(tree).items()
@@ -55,16 +55,19 @@ def replace(tree: Any, kind: type, change: Callable[[Any], Any], parents: tuple[
         # torch.compile cannot compare containers by identity.
         if is_dynamo_compiling() or new is not item:
             changed[key] = new
-    return _rebuild(tree, changed) if changed else tree
+    return rebuild(tree, changed) if changed else tree
 
 
-def _rebuild(tree: Any, changed: dict[Any, Any]) -> Any:
+def rebuild(tree: Any, changed: dict[Any, Any]) -> Any:
+    """A container like `tree`, with new items under the keys of `changed`."""
     cls = type(tree)
     if cls is list or isinstance(tree, tuple):
         items = [changed.get(i, item) for i, item in enumerate(tree)]
         return cls._make(items) if hasattr(cls, "_make") else cls(items)
     if cls is dict or cls is MappingProxyType:
         return cls({**tree, **changed})
+    if isinstance(tree, Mapping) and not isinstance(tree, (dict, UserDict)):
+        return {**tree, **changed}  # a copy of any other mapping may share its items with the original
     rebuilt = copy.copy(tree)
     for key, item in changed.items():
         if isinstance(tree, (list, deque, UserList, Mapping)):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from toro._core.errors import ToroError, blend
+from toro._core.memory import parts_of
 from toro._distributed.parts import whole_here
 from toro._explain import describe
 
@@ -59,15 +59,8 @@ def piece_size(tensor: torch.Tensor) -> int:
 
 def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Views that hold each element once, in the order of memory."""
-    tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    if tensor.numel() <= piece_size(tensor):
-        if tensor.numel():
-            yield tensor
-    elif (rows := piece_size(tensor) // math.prod(tensor.shape[1:])) > 0:
-        yield from tensor.split(rows)
-    else:
-        for row in range(len(tensor)):
-            yield from pieces(tensor[row])
+    ordered = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    return parts_of(ordered, piece_size(tensor))
 
 
 def unexpanded(tensor: torch.Tensor, most: int = 1) -> torch.Tensor:

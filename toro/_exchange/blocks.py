@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from toro._core.errors import DeviceError, DTypeError, ShapeError, blend
+from toro._core.memory import parts_of
 from toro._core.memory_order import reversed_axes
 from toro._distributed.parts import whole_here
 from toro._explain import describe
@@ -32,24 +33,8 @@ def blocks(operation: str, raw: torch.Tensor, most: int, fortran: bool = False) 
         source = source.to_sparse_coo()
         # A sparse tensor cannot swap a sparse axis with a dense one.
         source = source.to_dense() if fortran and source.dense_dim() else source.coalesce()
-    return _split(reversed_axes(source) if fortran else source, most)
-
-
-def _split(source: torch.Tensor, most: int) -> Iterator[torch.Tensor]:
-    count = source.numel()
-    if count <= most:
-        if count:
-            yield source.to_dense().resolve_conj().resolve_neg().reshape(-1).cpu()
-    elif rows := most * len(source) // count:
-        for start in range(0, len(source), rows):
-            length = min(rows, len(source) - start)
-            part = (
-                source.narrow_copy(0, start, length) if source.is_sparse else source.narrow(0, start, length)
-            )
-            yield from _split(part, most)
-    else:
-        for row in range(len(source)):
-            yield from _split(source.select(0, row), most)
+    parts = parts_of(reversed_axes(source) if fortran else source, most)
+    return (part.to_dense().resolve_conj().resolve_neg().reshape(-1).cpu() for part in parts)
 
 
 def copy_of(block: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from toro._collector import collector_paused
 from toro._core.devices import DeviceLike, as_present_device
 from toro._core.messages import listing
 from toro._storage.archive import Stored, Unreadable
@@ -23,7 +22,7 @@ def load_tree(
     place = as_present_device(device, "load: ")
     if keys is not None:
         keys = [keys] if isinstance(keys, (str, int)) else list(keys)
-    with collector_paused(), open_source(source, keys, verify=verify) as archive:
+    with open_source(source, keys, verify=verify) as archive:
         tree: dict[Any, Any] = read_tree(archive.tree, archive.name, device=place, mmap=mmap, verify=verify)
         return tree
 

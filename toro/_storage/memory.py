@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from toro._core.memory import parts_of
 from toro._distributed.parts import is_distributed, spread
 from toro._storage.failures import Unsavable
 
@@ -60,7 +61,7 @@ def chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     source = tensor.detach() if dtype is tensor.dtype else tensor.detach().view(dtype)
     buffer = bytearray(min(size, _LARGEST_COPY))
     scratch = torch.frombuffer(buffer, dtype=dtype)
-    for part in _parts(source):
+    for part in parts_of(source, _LARGEST_COPY // source.itemsize):
         scratch[: part.numel()].view(part.shape).copy_(part)
         yield from _in_chunks(memoryview(buffer)[: part.nbytes])
 
@@ -68,16 +69,6 @@ def chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
 def _in_chunks(view: memoryview) -> Iterator[memoryview]:
     for start in range(0, len(view), CHUNK):
         yield view[start : start + CHUNK]
-
-
-def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    if tensor.nbytes <= _LARGEST_COPY:
-        yield tensor
-    elif rows := _LARGEST_COPY * len(tensor) // tensor.nbytes:
-        yield from tensor.split(rows)
-    else:
-        for row in tensor.unbind():
-            yield from _parts(row)
 
 
 def require_values(name: str, tensor: torch.Tensor) -> None:

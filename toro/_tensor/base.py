@@ -191,8 +191,15 @@ def wrap(tree: Any) -> Any:
     >>> wrap({"w": [torch.tensor(1.0)], "name": "layer"})
     {'w': [Tensor f32[]: 1.0], 'name': 'layer'}
     """
-    # The walk takes microseconds to find that a Tensor is no container.
-    return tree if type(tree) is Tensor else replace(tree, Raw, wrap_one)
+    # The general walk takes microseconds, so what calls mostly pass goes first.
+    kind = type(tree)
+    if kind is Raw:
+        return wrap_one(tree)
+    if kind is Tensor:
+        return tree
+    if kind is dict and {type(item) for item in tree.values()} == {Raw}:
+        return {key: wrap_one(item) for key, item in tree.items()}
+    return replace(tree, Raw, wrap_one)
 
 
 @overload
@@ -201,6 +208,11 @@ def unwrap(tree: Base) -> torch.Tensor: ...
 def unwrap(tree: Any) -> Any: ...
 def unwrap(tree: Any) -> Any:
     """Replace each `Tensor` in `tree` with the torch tensor it holds: the reverse of `wrap`."""
+    kind = type(tree)
+    if kind is Tensor:
+        return tree.raw
+    if kind is dict and {type(item) for item in tree.values()} == {Tensor}:
+        return {key: item.raw for key, item in tree.items()}
     return replace(tree, Base, _raw_of)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from toro._core.errors import ShapeError, ToroError, blend
-from toro._core.trees import _rebuild, children
+from toro._core.trees import children, rebuild
 from toro._explain import describe
 from toro._tensor.base import Base, unwrap, wrap
 from toro._tensor.hidden_tensors import refuse_hidden_tensors
@@ -59,7 +59,7 @@ def map_paths(
     for key, item in items.items():
         beside = [theirs[key] for theirs in matched]
         changed[key] = map_paths(f, operation, _step(path, key), item, *beside, mismatch=mismatch)
-    return _rebuild(tree, changed)
+    return rebuild(tree, changed)
 
 
 def leaves(tree: Any, path: str = "") -> list[tuple[str, Any]]:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from toro._compat.autograd import version
-from toro._compat.fake_tensors import Sandbox, memory_of
+from toro._compat.fake_tensors import Sandbox
 from toro._compile.symbolic.arguments import Arguments, Slot
 from toro._compile.symbolic.steps import Number, Spec
+from toro._core.memory import memory_of
 from toro._core.operations import name_of
 
 # These are tried on real tensors of ones. Their shapes do not depend on values, but their fake kernels are
@@ -122,7 +123,7 @@ def trial(operation: Operation, values: dict[Any, int] | None = None) -> Outcome
     def result(item: Any) -> Any:
         if not isinstance(item, torch.Tensor) or item.layout != torch.strided or item.is_nested:
             return None if item is None else False
-        shares = next((i for i, fake in tensors.items() if memory_of(fake) == memory_of(item)), None)
+        shares = next((i for i, fake in tensors.items() if memory_of(fake) is memory_of(item)), None)
         return Result(spec(item), shares, shares is not None and item is tensors[shares])
 
     with sandbox.entered(operation.is_tried_for_real):
