@@ -37,8 +37,8 @@ class Stored:
 
     dtype: torch.dtype
     shape: Sequence[int]
-    data: Span | Pieces | torch.Tensor
-    """Where it lies, or the tensor itself if its format had to be read at once."""
+    data: Span | Pieces | torch.Tensor | Callable[[], torch.Tensor]
+    """Where it lies, or the tensor itself, or a function that computes it when it is read or saved."""
     strides: Sequence[int] | None = None
     """`None` when it is row-major and fills its span."""
     start: int = 0
@@ -79,6 +79,10 @@ class Archive:
     """toro's own metadata, which `manifest` describes."""
     lone: bool = False
     """Whether the file holds a bare tensor, which `tree` has under `LONE_NAME`."""
+
+    def rewritten(self) -> str | None:
+        """The name of a file that was written to since it was opened. Replacing it does not count."""
+        return next((blob.name for blob in self.blobs if blob.is_rewritten()), None)
 
     def __enter__(self) -> Archive:
         return self

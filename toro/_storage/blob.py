@@ -48,6 +48,9 @@ class Blob:
         view[: len(data)] = data
         return len(data)
 
+    def is_rewritten(self) -> bool:
+        return False
+
     def mapping(self) -> mmap.mmap | None:
         """A copy-on-write map of the whole file, if it can have one."""
         return None
@@ -87,6 +90,9 @@ class DiskBlob(Blob):
         if _HAS_PREADV:
             return os.preadv(descriptor, [view[:_LARGEST_READ]], offset)
         return super()._read_some(view, offset)
+
+    def is_rewritten(self) -> bool:
+        return not self._file.closed and _identify(self._file) != self._identity
 
     def mapping(self) -> mmap.mmap:
         if self._map is None:

@@ -61,6 +61,34 @@ def check_tree(tree: Any, name: str) -> None:
     check_spans({data: None for data in held if isinstance(data, Span)}, name)
 
 
+def read_into(pairs: Sequence[tuple[Stored, torch.Tensor]], name: str, verify: bool = True) -> None:
+    """Fill each tensor from its `Stored`, of the same shape, as `copy_` would.
+
+    The bytes go straight from the file where dtype and layout agree, and otherwise a tensor at a time.
+    """
+    jobs: Jobs = {}
+    with Progress("Loading", name, sum(stored.nbytes for stored, _ in pairs)) as progress, torch.no_grad():
+        for stored, into in pairs:
+            span = stored.data
+            if isinstance(span, Span) and span not in jobs and _takes_bytes(stored, into):
+                jobs[span] = into
+                torch.autograd.graph.increment_version(into)
+            else:
+                into.copy_(_read([stored], False, verify, progress)[0])
+        _run(jobs, verify, progress)
+
+
+def _takes_bytes(stored: Stored, into: torch.Tensor) -> bool:
+    return (
+        type(into) in (torch.Tensor, torch.nn.Parameter)
+        and (into.dtype, into.shape, into.layout) == (stored.dtype, tuple(stored.shape), torch.strided)
+        and into.is_cpu
+        and into.is_contiguous()
+        and not (into.is_conj() or into.is_neg() or stored.swapped)
+        and stored.strides is None
+    )
+
+
 def window(tensor: torch.Tensor, starts: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
     return tensor[tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))]
 
@@ -124,7 +152,7 @@ def _read(wanted: list[Stored], mmap: bool, verify: bool, progress: Progress) ->
             blocks += [Block(p, [0] * len(at), window(tensors[-1], at, p.shape)) for at, p in span.blocks]
             continue
         if not isinstance(span, Span):
-            tensors.append(span)
+            tensors.append(span if isinstance(span, torch.Tensor) else span())
             continue
         if span not in owners:
             if mmap and (mapped := _mapped(stored, span)) is not None:
@@ -184,7 +212,7 @@ def _run(jobs: Jobs, verify: bool, progress: Progress) -> None:
                 progress.advance(span.size)
         if large:
             _read_large(large, _MOST_THREADS if isinstance(blob, DiskBlob) else 1, progress)
-        if len(by_file) > 1:
+        if len(by_file) > 128:
             blob.close()  # a set may have more shards than a process may have open files
 
 

@@ -19,13 +19,14 @@ from toro._storage.formats import npy, npz, pt_writing, safetensors
 from toro._storage.formats.pt_writing import tensors_within
 from toro._storage.formats.writer import Writer
 from toro._storage.index import Index
+from toro._storage.reading import read_tree
 from toro._storage.replacing import publish
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def save_tree(
-    tree: torch.Tensor | dict[Any, Any],
+    tree: Any,
     path: Any,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
@@ -34,6 +35,7 @@ def save_tree(
     """Save a tensor, or dicts, lists and tuples of tensors and plain values, in the format of the suffix."""
     given, target = resolve(path)
     limit = None if max_shard_size is None else parse_size(max_shard_size)
+    tree = read_tree(tree, given)
     with failing_as(given):
         suffix = _suffix(given) if limit is None else shard_suffix(given)
         entries = _checked_metadata(metadata)

@@ -30,6 +30,7 @@ def open_source(
     verify: bool = True,
     headers_only: bool = False,
     lone_shard: bool = False,
+    variant: str | None = None,
 ) -> Archive:
     """Open a file, folder, shard index, file object or `hf://` address, narrowed to `keys` if given.
 
