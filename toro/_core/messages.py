@@ -6,17 +6,15 @@ import difflib
 from collections.abc import Collection
 from itertools import islice
 
-_MOST_LISTED = 12
 
-
-def listing(names: Collection[str]) -> str:
+def listing(names: Collection[object], most: int = 12) -> str:
     """The first few names, quoted.
 
     >>> listing(["a", "b"])
     "'a', 'b'"
     """
-    shown = ", ".join(map(repr, islice(names, _MOST_LISTED)))
-    return shown + (f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else "")
+    shown = ", ".join(map(repr, islice(names, most)))
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def nearest(name: str, names: Collection[str]) -> str | None:
@@ -33,5 +31,11 @@ def nearest(name: str, names: Collection[str]) -> str | None:
 
 
 def printable(text: str) -> str:
-    """`text` with control characters escaped, so that a file cannot drive the terminal."""
-    return text if text.isprintable() else repr(text)[1:-1]
+    r"""`text` with visible escapes for what does not print, so that a file cannot drive a terminal or a page.
+
+    >>> print(printable("größe\x1b[2J\u202e\n"))
+    größe\x1b[2J\u202e\n
+    """
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections import UserDict, UserList, deque
+from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -14,6 +14,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 _ATOMS = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size, np.ndarray)
+
+
+class Tying(dict[Any, Any]):
+    """The base of `Weights`: a dict in which one tensor under several names is one variable."""
 
 
 def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -29,10 +33,13 @@ def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
-def replace(tree: Any, kind: type, change: Callable[[Any], Any], parents: tuple[Any, ...] = ()) -> Any:
+def replace(
+    tree: Any, kind: type, change: Callable[[Any], Any], parents: tuple[Any, ...] = (), standard: bool = False
+) -> Any:
     """`tree` with `change` applied to each instance of `kind`.
 
     Containers keep their classes and are never modified. One that holds no `kind` is returned itself.
+    With `standard`, each `Weights` becomes a mapping that needs no toro.
     """
     cls = type(tree)
     if issubclass(cls, kind):
@@ -51,10 +58,13 @@ def replace(tree: Any, kind: type, change: Callable[[Any], Any], parents: tuple[
         return tree
     changed = {}
     for key, item in items:
-        new = replace(item, kind, change, parents)
+        new = replace(item, kind, change, parents, standard)
         # torch.compile cannot compare containers by identity.
         if is_dynamo_compiling() or new is not item:
             changed[key] = new
+    if standard and isinstance(tree, Tying):
+        merged = {**tree, **changed}
+        return with_versions(OrderedDict(merged), tree) if hasattr(tree, "_metadata") else merged
     return rebuild(tree, changed) if changed else tree
 
 
@@ -66,6 +76,8 @@ def rebuild(tree: Any, changed: dict[Any, Any]) -> Any:
         return cls._make(items) if hasattr(cls, "_make") else cls(items)
     if cls is dict or cls is MappingProxyType:
         return cls({**tree, **changed})
+    if isinstance(tree, Tying):
+        return refilled(tree, {**tree, **changed})
     if isinstance(tree, Mapping) and not isinstance(tree, (dict, UserDict)):
         return {**tree, **changed}  # a copy of any other mapping may share its items with the original
     rebuilt = copy.copy(tree)
@@ -75,3 +87,17 @@ def rebuild(tree: Any, changed: dict[Any, Any]) -> Any:
         else:
             object.__setattr__(rebuilt, key, item)  # frozen dataclasses too
     return rebuilt
+
+
+def refilled(weights: Tying, items: Any) -> Any:
+    """A `Weights` like `weights` that holds `items` as they are."""
+    made = type(weights)()
+    made.update(items)
+    return with_versions(made, weights)
+
+
+def with_versions(mapping: Any, state: Any) -> Any:
+    """`mapping`, given the `_metadata` in which the state dict `state` keeps its modules' versions."""
+    if hasattr(state, "_metadata"):
+        mapping._metadata = state._metadata
+    return mapping

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
 from typing import Any
 
 import torch
 
 from toro._core.errors import ShapeError, ToroError, blend
-from toro._core.trees import children, rebuild
+from toro._core.messages import listing
+from toro._core.trees import Tying, children, rebuild
 from toro._explain import describe
-from toro._tensor.base import Base, unwrap, wrap
+from toro._tensor.base import Base, unwrap, wrap, wrap_one
 from toro._tensor.hidden_tensors import refuse_hidden_tensors
+
+_MOST_KEYS = 4
 
 
 def tree_map(f: Callable[..., Any], /, *trees: Any) -> Any:
@@ -52,7 +55,7 @@ def map_paths(
         theirs = _branches(other)
         if theirs is None or theirs.keys() != items.keys():
             raise blend(mismatch, ValueError)(
-                f"{operation}: the structures differ at {path}: {sketch(tree)} against {sketch(other)}."
+                f"{operation}: the structures differ at {path}: {_contrast(tree, other)}"
             )
         matched.append(theirs)
     changed = {}
@@ -64,10 +67,69 @@ def map_paths(
 
 def leaves(tree: Any, path: str = "") -> list[tuple[str, Any]]:
     """The `(path, leaf)` pairs of `tree`, in the order in which `map_paths` visits them."""
+    return [(where, leaf) for where, leaf, _ in _owned_leaves(tree, path, None)]
+
+
+def _owned_leaves(tree: Any, path: str, owner: str | None) -> list[tuple[str, Any, str | None]]:
+    """Each leaf with its path, and the path of the outermost `Weights` around it."""
     items = _branches(tree)
     if items is None:
-        return [(path, tree)]
-    return [pair for key, item in items.items() for pair in leaves(item, _step(path, key))]
+        return [(path, tree, owner)]
+    if owner is None and isinstance(tree, Tying):
+        owner = path
+    return [found for key, item in items.items() for found in _owned_leaves(item, _step(path, key), owner)]
+
+
+class Flat:
+    """The variables of a tree as a flat list of torch tensors, and the way back.
+
+    In a `Weights`, a tie is one variable, and integer and boolean tensors are none unless `integers` is
+    set. Elsewhere each tensor is its own variable. Leaves may be Tensors or torch tensors.
+
+    >>> w = Tensor([1.0])
+    >>> len(Flat({"a": w, "b": w}).tensors), len(Flat(toro.Weights(a=w, b=w)).tensors)
+    (2, 1)
+    """
+
+    def __init__(self, tree: Any, path: str = "", integers: bool = False) -> None:
+        self.tree = tree
+        self.tensors: list[torch.Tensor] = []
+        self.paths: list[str] = []
+        self._slots: list[int | None] = []
+        ties: dict[tuple[str, torch.Tensor], int] = {}
+        for where, leaf, owner in _owned_leaves(tree, path, None):
+            raw = leaf.raw if isinstance(leaf, Base) else leaf
+            slot: int | None = len(self.tensors)
+            if not isinstance(raw, torch.Tensor):
+                slot = None
+            elif owner is not None:
+                varies = integers or raw.is_floating_point() or raw.is_complex()
+                slot = ties.setdefault((owner, raw), len(self.tensors)) if varies else None
+            if slot == len(self.tensors):
+                self.tensors.append(raw)
+                self.paths.append(where)
+            self._slots.append(slot)
+
+    def fill(self, values: Iterable[Any]) -> Any:
+        """The tree with `values`, wrapped, in place of its variables. Its other leaves stay."""
+        wrapped = [wrap_one(value) if isinstance(value, torch.Tensor) else wrap(value) for value in values]
+        slots = iter(self._slots)
+
+        def place(path: str, leaf: Any) -> Any:
+            slot = next(slots)
+            return wrap(leaf) if slot is None else wrapped[slot]
+
+        return map_paths(place, "", "", self.tree)
+
+    def beside(self, other: Any, operation: str, path: str) -> list[Any]:
+        """What the tree `other` holds at each variable, unwrapped. For a tie, that is under its first name."""
+        held: list[Any] = []
+        map_paths(lambda where, leaf, theirs: held.append(theirs), operation, path, self.tree, other)
+        found: list[Any] = []
+        for slot, theirs in zip(self._slots, held, strict=True):
+            if slot == len(found):
+                found.append(unwrap(theirs))
+        return found
 
 
 class _Slot:
@@ -123,7 +185,21 @@ def sketch(value: Any) -> str:
         return kind
     if list(items) == list(range(len(items))):
         return f"{kind} of {len(items)}"
-    return f"{kind} of {', '.join(map(repr, items))}"
+    return f"{kind} of {listing(items, _MOST_KEYS)}"
+
+
+def _contrast(first: Any, second: Any) -> str:
+    ours, theirs = _branches(first), _branches(second)
+    text = f"{sketch(first)} against {sketch(second)}."
+    if ours is None or theirs is None or max(len(ours), len(theirs)) <= _MOST_KEYS:
+        return text
+    if not isinstance(first, Mapping) or not isinstance(second, Mapping):
+        return text
+    lines = [f"they have {len(ours):,} and {len(theirs):,} keys."]
+    for side, keys, lacking in (("first", ours, theirs), ("second", theirs, ours)):
+        if extra := [key for key in keys if key not in lacking]:
+            lines.append(f"Only the {side} has {listing(extra, _MOST_KEYS)}.")
+    return "\n".join(lines)
 
 
 def _branches(tree: Any) -> dict[Any, Any] | None:

@@ -1,0 +1,43 @@
+"""The globs with which `select`, `drop`, `capture` and `patch` choose among dotted names."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable
+
+from toro._core.errors import ToroError, blend
+from toro._core.messages import listing, nearest
+
+
+def matching(globs: Iterable[str], names: Collection[str], operation: str) -> list[str]:
+    """The `names` that any glob matches whole, in their own order. A `*` crosses dots.
+
+    A glob that matches nothing raises, with a near name.
+
+    >>> matching(["*.bias"], ["a.0.bias", "a.0.weight", "b.bias"], "select")
+    ['a.0.bias', 'b.bias']
+    """
+    chosen: set[str] = set()
+    for glob in globs:
+        if not isinstance(glob, str):
+            raise blend(ToroError, TypeError)(
+                f'{operation}: a pattern is a string such as "encoder.*", not {type(glob).__name__}.'
+            )
+        # A name that holds brackets matches itself too.
+        found = [name for name in names if name == glob or fnmatch.fnmatchcase(name, glob)]
+        if not found:
+            raise blend(ToroError, KeyError, ValueError)(
+                f"{operation}: {glob!r} matches nothing. {_advice(glob, names)}"
+            )
+        chosen.update(found)
+    return [name for name in names if name in chosen]
+
+
+def _advice(glob: str, names: Collection[str]) -> str:
+    for wider in (f"{glob}.*", f"*.{glob}", f"*.{glob}.*"):
+        if any(fnmatch.fnmatchcase(name, wider) for name in names):
+            return f"Did you mean {wider!r}?"
+    if guess := nearest(re.sub(r"\*(?=\.)", "0", glob).replace("*", ""), names):
+        return f"The nearest name is {guess!r}."
+    return f"The names are {listing(names, 4)}." if names else "There are no names."
