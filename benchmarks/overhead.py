@@ -1,4 +1,4 @@
-"""What the wrapper costs: toro and EagerPy beside plain torch, on tiny and on large tensors."""
+"""What the wrapper costs beside plain torch: in methods, and in every other way to make or use a Tensor."""
 
 import re
 import statistics
@@ -6,9 +6,10 @@ import statistics
 import eagerpy
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from benchmarks.timing import interleaved, print_table
-from toro import Tensor
+from toro import I, S, Tensor
 
 # Each row: the statement in torch, in toro, and in EagerPy if it has the operation.
 # This list is fixed: the targets are stated over it, and tuning must not choose it.
@@ -47,36 +48,71 @@ WIDER = [
 ]
 # These make a view, in a time that does not depend on the size, so a large tensor tells nothing new.
 VIEWS = {"x.reshape([2, -1])", "x[1]", "x[1:3]", "x.transpose(0, 1)", "x.unsqueeze(0)"}
+# Each row: the statement in torch, in toro, and for a `Floor` if torch has to call the wrapper back.
+OTHER_CALLS = [
+    ("torch.zeros([4, 4])", "Tensor.zeros([4, 4])", None),
+    ("torch.randn(4, 4)", "Tensor.randn(4, 4)", None),
+    ("torch.tensor([1.0, 2.0])", "Tensor([1.0, 2.0])", None),
+    ("x[1, 0:2]", "x.at([I(1), S(0, 2)])", None),
+    *[(code, code, None) for code in ("x[positions]", "x[1] = 0.0")],
+    ("linear(x)", "x.through(linear)", None),
+    *[
+        (code, code, code)
+        for code in ("torch.exp(x)", "raw + x", "torch.cat([x, x])", "linear(x)", "three_layers(x)")
+    ],
+]
+
+
+class Floor:
+    """The least that any wrapper costs in a call through torch: it unwraps and wraps, and checks nothing."""
+
+    __slots__ = ("raw",)
+
+    def __init__(self, raw):
+        self.raw = raw
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        plain = []
+        for arg in args:
+            if type(arg) is Floor:
+                arg = arg.raw
+            elif type(arg) is list:
+                arg = [item.raw for item in arg]
+            plain.append(arg)
+        return Floor(func(*plain, **kwargs) if kwargs else func(*plain))
 
 
 def operands(size):
     torch.manual_seed(0)
     x, y = torch.rand(size, size) + 0.1, torch.rand(size, size) + 0.1
-    return {"x": x, "y": y, "mask": x > y, "ones": torch.ones_like(x), "row": y[0], "index": x.argsort()}
+    others = {"mask": x > y, "ones": torch.ones_like(x), "row": y[0], "index": x.argsort()}
+    return {"x": x, "y": y, "positions": torch.tensor([2, 0]), **others}
 
 
-def measure(operation, size):
-    """Seconds per call in torch, toro and EagerPy, all on the same memory."""
+def measure(statements, size, peer=eagerpy.astensor):
+    """Seconds per call in torch, in toro and with the wrapper `peer`, all on the same memory."""
     plain = operands(size)
-    names = {"torch": torch, "F": F, "Tensor": Tensor, "eagerpy": eagerpy}
+    names = {"torch": torch, "F": F, "Tensor": Tensor, "I": I, "S": S, "eagerpy": eagerpy, "raw": plain["y"]}
+    names["linear"] = nn.Linear(4, 4)
+    names["three_layers"] = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))
     contenders = {}
-    for label, code, wrap in zip(
-        ("torch", "toro", "EagerPy"), operation, (torch.as_tensor, Tensor, eagerpy.astensor), strict=True
-    ):
-        if code is not None and (label != "EagerPy" or size == 4):
+    wrappers = {"torch": torch.as_tensor, "toro": Tensor, "peer": peer}
+    for (label, wrap), code in zip(wrappers.items(), statements, strict=True):
+        if code is not None and (label != "peer" or size == 4):
             names |= {f"{name}_{label}": wrap(value) for name, value in plain.items()}
             contenders[label] = re.sub(rf"\b({'|'.join(plain)})\b", rf"\1_{label}", code)
     return interleaved(contenders, names=names, rounds=42 if size == 4 else 30)
 
 
-def report(title, operations):
+def report_methods(title, operations):
     rows, tiny, peers, large = [], [], [], []
     for operation in operations:
         seconds = measure(operation, 4)
         tiny.append(seconds["toro"] / seconds["torch"])
         row = [f"`{operation[1]}`", f"{seconds['torch'] * 1e6:.2f}", f"{tiny[-1]:.2f}", "", "view"]
-        if "EagerPy" in seconds:
-            peers.append(seconds["EagerPy"] / seconds["torch"])
+        if "peer" in seconds:
+            peers.append(seconds["peer"] / seconds["torch"])
             row[3] = f"{peers[-1]:.2f}"
         if operation[1] not in VIEWS:
             seconds = measure(operation, 1024)
@@ -90,7 +126,17 @@ def report(title, operations):
     print_table([title, "torch, µs at 4×4", "toro at 4×4", "EagerPy at 4×4", "toro at 1024×1024"], rows)
 
 
+def report_other_calls():
+    rows = []
+    for statements in OTHER_CALLS:
+        seconds = measure(statements, 4, Floor)
+        ratios = [f"{seconds[who] / seconds['torch']:.2f}" if who in seconds else "" for who in ("toro", "peer")]
+        rows.append([f"`{statements[1]}`", f"{seconds['torch'] * 1e6:.2f}", *ratios])
+    print_table(["Other calls", "torch, µs at 4×4", "toro", "A bare `__torch_function__`"], rows)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    report("Common operations", COMMON)
-    report("The wider surface", WIDER)
+    report_methods("Common operations", COMMON)
+    report_methods("The wider surface", WIDER)
+    report_other_calls()
