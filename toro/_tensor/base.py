@@ -213,7 +213,7 @@ def unwrap(tree: Any) -> Any:
         return tree.raw
     if kind is dict and {type(item) for item in tree.values()} == {Tensor}:
         return {key: item.raw for key, item in tree.items()}
-    return replace(tree, Base, _raw_of)
+    return replace(tree, Base, _raw_of, standard=True)
 
 
 def for_torch(f: Callable[..., Any]) -> Callable[..., Any]:
