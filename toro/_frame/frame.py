@@ -13,7 +13,7 @@ from toro._core.devices import DeviceLike
 from toro._frame import ragged
 from toro._frame.failures import bad_value
 from toro._frame.ragged import Ragged
-from toro._frame.rows import dense_run, resolve, shuffled, take
+from toro._frame.rows import as_batch_size, batch_rows, dense_run, resolve, shuffled, take
 from toro._frame.stypes import stype
 from toro._frame.validation import validate
 from toro._storage.aliases import PathLike, Source
@@ -178,11 +178,8 @@ class TensorFrame:
 
     def batches(self, size: int, shuffle: bool = False, seed: int | None = None) -> Iterator[TensorFrame]:
         """Every row once, in frames of `size` rows. The last may be shorter."""
-        if not isinstance(size, numbers.Integral) or size < 1:
-            raise bad_value(f"batches: the size is a positive int, not {size!r}.")
-        runs = (slice(start, start + size) for start in range(0, len(self), size))
-        order = shuffled(len(self), seed) if shuffle else None
-        return (self[run if order is None else order[run]] for run in runs)
+        starts = range(0, len(self), as_batch_size(size))
+        return (self[rows] for rows in batch_rows(starts, shuffled(len(self), seed) if shuffle else None))
 
     @classmethod
     def cat(cls, frames: Iterable[TensorFrame]) -> TensorFrame:

@@ -1,8 +1,9 @@
-"""Which rows an index means."""
+"""Which rows an index means, and which rows each batch takes."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -74,12 +75,30 @@ def dense_run(frame: TensorFrame, rows: slice) -> TensorFrame | None:
     return frame._like(schema, feats, y, 0) if schema._describes(frame) else None
 
 
+def as_seed(seed: int) -> int:
+    """`seed` as the unsigned number that torch would make of it."""
+    if not isinstance(seed, (int, np.integer)):
+        raise bad_value(f"a seed is an int, not {seed!r}.")
+    return int(seed) % 2**64
+
+
 def shuffled(count: int, seed: int | None) -> torch.Tensor:
     """The row numbers in random order. A seed leaves torch's own random state alone."""
-    if seed is not None and not isinstance(seed, (int, np.integer)):
-        raise bad_value(f"a seed is an int, not {seed!r}.")
-    generator = None if seed is None else torch.Generator().manual_seed(int(seed))
+    generator = None if seed is None else torch.Generator().manual_seed(as_seed(seed))
     return torch.randperm(count, generator=generator, device="cpu")
+
+
+def as_batch_size(size: int) -> int:
+    if not isinstance(size, (int, np.integer)) or isinstance(size, bool) or size < 1:
+        raise bad_value(f"batches: the size is a positive int, not {size!r}.")
+    return int(size)
+
+
+def batch_rows(starts: range, order: torch.Tensor | None) -> Iterator[Rows]:
+    """The rows of the batch at each of `starts`: a run of `order`, or without one a run of the data."""
+    for start in starts:
+        run = slice(start, start + starts.step)
+        yield run if order is None else order[run]
 
 
 def _from_int(row: int, count: int) -> tuple[Rows, int]:
