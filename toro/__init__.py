@@ -37,11 +37,13 @@ from toro._tensor.base import unwrap, wrap
 from toro._tensor.methods.memory.indexed_slices import IndexedSlices
 from toro._tensor.tensor import Tensor
 from toro._tensor.trees import tree_map
+from toro._training.batches import batches
 from toro._training.checkpoints.contents import load_checkpoint, save_checkpoint
 from toro._watch.recorder import watch
 from toro._weights.files import inspect, load, save
 from toro._weights.filling.fill import load_into
 from toro._weights.filling.report import LoadReport
+from toro._weights.weights import Weights
 from toro.shapes import Shape
 
 __all__ = [
@@ -81,6 +83,8 @@ __all__ = [
     "Tensor",
     "TensorFrame",
     "ToroError",
+    "Weights",
+    "batches",
     "best_device",
     "checked",
     "collate",
