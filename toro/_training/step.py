@@ -1,0 +1,241 @@
+"""`Tensor.minimize`: one call of a training loop, from a loss to the optimizer's step."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from toro._core.errors import GradError, ToroError, blend
+from toro._explain import describe
+from toro._tensor.base import call
+from toro._training.accumulation import (
+    PENDING,
+    Accumulation,
+    is_accelerated,
+    others_parked,
+    parameters_of,
+    take_up,
+    unwrapped,
+)
+
+
+class Scheduler(Protocol):
+    """A scheduler, of torch or of anyone else."""
+
+    def step(self) -> object: ...
+
+
+def minimize(
+    loss: torch.Tensor, optimizer: Any, clip: Any, scheduler: Any, scaler: Any, accumulate: Any
+) -> None:
+    device = loss.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        # Autocast is for the forward pass. It would also lower the precision of gradients and updates.
+        with torch.autocast(device, enabled=False):
+            return minimize(loss, optimizer, clip, scheduler, scaler, accumulate)
+    if loss.numel() != 1 or not loss.requires_grad:
+        why = "is not tracked" if loss.numel() == 1 else "is not one number. Reduce it with .mean_all()"
+        raise blend(GradError, RuntimeError)(f"minimize: the loss, {describe(loss)}, {why}.")
+    has_options = clip is not None or scheduler is not None or scaler is not None or accumulate != 1
+    if has_options or PENDING or not _is_ordinary(type(optimizer)):  # type: ignore[arg-type]
+        _minimize_with_options(loss, _several(optimizer), clip, _several(scheduler), scaler, accumulate)
+    else:
+        optimizer.zero_grad()
+        _backward(loss, (optimizer,))
+        optimizer.step()
+    # Autocast keeps its casts of the weights until its outermost block ends, however the weights change.
+    torch.clear_autocast_cache()
+
+
+def _minimize_with_options(
+    loss: torch.Tensor, given: list[Any], clip: Any, schedulers: list[Any], scaler: Any, accumulate: Any
+) -> None:
+    _check(given, clip, schedulers, scaler, accumulate)
+    optimizers = [unwrapped(each) for each in given]
+    accelerated = next(filter(is_accelerated, given), None)
+    if accelerated is not None and scaler is None:
+        scaler = accelerated.scaler
+    if scaler is not None and not scaler.is_enabled():
+        scaler = None
+    if scaler is not None and len(given) > 1:
+        _require_apart(optimizers)
+    with others_parked(optimizers):
+        before = take_up(optimizers)
+        calls = before.calls + 1
+        if accelerated is not None and accumulate == 1 and accelerated.gradient_state.num_steps > 1:
+            divisor, is_last = accelerated.gradient_state.num_steps, accelerated.gradient_state.sync_gradients
+        else:
+            divisor, is_last = max(int(accumulate), calls), calls >= accumulate
+        # Scaling a one reads the scale without waiting for its device.
+        scale = None if scaler is None or divisor == 1 else scaler.scale(torch.ones((), device=loss.device))
+        if before.calls:
+            _reweigh(optimizers, before, divisor, scale)
+        else:
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+        share = loss if divisor == 1 else loss / divisor
+        _backward(share if scaler is None else scaler.scale(share), optimizers)
+        if not is_last:
+            for optimizer in optimizers:
+                PENDING[optimizer] = Accumulation(calls, divisor, scale, before.is_restart)
+            return
+        stepped = _step(given, clip) if scaler is None else _step_scaled(optimizers, clip, scaler, schedulers)
+    for scheduler in schedulers:
+        if any(_drives(scheduler, optimizer) for optimizer in stepped):
+            scheduler.step()
+
+
+def _backward(loss: torch.Tensor, optimizers: Sequence[Any]) -> None:
+    call(torch.Tensor.backward, loss)
+    if not _have_gradients(optimizers):
+        raise blend(GradError, RuntimeError)(
+            f"minimize: the loss, {describe(loss)}, depends on none of the optimizer's parameters."
+            " Build the optimizer from the tensors that the loss uses; with_grad() makes a copy."
+        )
+
+
+def _have_gradients(optimizers: Sequence[Any]) -> bool:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    return True
+    return False
+
+
+def _reweigh(optimizers: list[Any], before: Accumulation, divisor: int, scale: torch.Tensor | None) -> None:
+    """Give the earlier calls the weight of this one, if `accumulate` or the scale has changed since."""
+    was_scaled, is_scaled = before.scale is not None, scale is not None
+    if before.divisor == divisor and was_scaled == is_scaled and not (is_scaled and before.is_interleaved):
+        return
+    for parameter in dict.fromkeys(parameters_of(*optimizers)):
+        if (gradient := parameter.grad) is not None:
+            old, new = (1.0 if each is None else each.to(gradient.device) for each in (before.scale, scale))
+            gradient.mul_(new / old * (before.divisor / divisor))
+
+
+def _clip(optimizers: list[Any], limit: float) -> None:
+    """`clip_grad_norm_`, which by itself fails on the sparse gradient of an embedding."""
+    parameters = list(dict.fromkeys(parameters_of(*optimizers)))
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    torch.nn.utils.clip_grads_with_norm_(parameters, limit, torch.nn.utils.get_total_norm(dense))
+
+
+def _step(optimizers: list[Any], clip: float | None) -> list[Any]:
+    if clip is not None:
+        _clip(optimizers, clip)
+    for optimizer in optimizers:
+        optimizer.step()
+    return optimizers
+
+
+def _step_scaled(optimizers: list[Any], clip: float | None, scaler: Any, schedulers: list[Any]) -> list[Any]:
+    """Step through `scaler`. If there are schedulers, return the optimizers that it did not skip."""
+    optimizers = [each for each in optimizers if _have_gradients([each])]  # a scaler fails on the others
+    if clip is not None:
+        for optimizer in optimizers:
+            scaler.unscale_(optimizer)
+        _clip(optimizers, clip)
+    overflows = {}
+
+    # A scaler calls a fused optimizer even after an overflow, and tells it so in `found_inf`.
+    def note(optimizer: Any, *_: object) -> None:
+        overflows[optimizer] = getattr(optimizer, "found_inf", False)
+
+    hooks = [optimizer.register_step_post_hook(note) for optimizer in optimizers] if schedulers else []
+    try:
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    scaler.update()
+    return [optimizer for optimizer, overflowed in overflows.items() if not overflowed]
+
+
+def _drives(scheduler: Any, optimizer: Any) -> bool:
+    """Whether `scheduler` sets the rates of `optimizer` or of what it wraps. One that does not tell may."""
+    own = getattr(scheduler, "optimizer", optimizer)
+    return own is optimizer or own.param_groups[0] is optimizer.param_groups[0]
+
+
+def _several(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not hasattr(value, "step") else [value]
+
+
+@functools.cache
+def _needs_argument(kind: Any) -> bool:
+    """Whether the `step` of a class cannot be called bare."""
+    try:
+        inspect.signature(kind.step).bind(None)
+    except TypeError:
+        return True
+    return False
+
+
+@functools.cache
+def _is_ordinary(kind: type) -> bool:
+    """Whether `kind` is one of torch's own optimizers that needs none of the checks."""
+    is_torchs = issubclass(kind, torch.optim.Optimizer) and kind.__module__.startswith("torch.optim.")
+    return is_torchs and not _needs_argument(kind)
+
+
+def _check(optimizers: list[Any], clip: Any, schedulers: list[Any], scaler: Any, accumulate: Any) -> None:
+    if not optimizers:
+        raise _refusal("give an optimizer, or a list of them", TypeError)
+    for optimizer in optimizers:
+        _check_optimizer(optimizer, accumulate)
+    if len(set(optimizers)) < len(optimizers) or len(set(map(id, schedulers))) < len(schedulers):
+        raise _refusal("an optimizer or a scheduler is listed twice, and would step twice")
+    if clip is not None and (
+        isinstance(clip, bool) or not isinstance(clip, numbers.Real) or not float(clip) > 0
+    ):
+        raise _refusal(f"clip is the largest total norm, a positive number or None, not {clip!r}")
+    if isinstance(accumulate, bool) or not isinstance(accumulate, numbers.Integral) or int(accumulate) < 1:
+        raise _refusal(f"accumulate is the number of calls in a step, 1 or more, not {accumulate!r}")
+    if scaler is not None and not hasattr(scaler, "unscale_"):
+        raise _refusal(f"scaler is a torch.amp.GradScaler, not {type(scaler).__name__}", TypeError)
+    for scheduler in schedulers:
+        name = type(scheduler).__name__
+        if not hasattr(type(scheduler), "step") or hasattr(scheduler, "param_groups"):
+            raise _refusal(
+                f"scheduler is a learning rate scheduler, or a list of them, not {name}", TypeError
+            )
+        if _needs_argument(type(getattr(scheduler, "scheduler", scheduler))):
+            raise _refusal(f"{name}.step needs an argument, such as a metric. Call it yourself", TypeError)
+        if not any(_drives(scheduler, optimizer) for optimizer in optimizers):
+            raise _refusal(f"the {name} was made for another optimizer. Make one for this optimizer")
+
+
+def _check_optimizer(optimizer: Any, accumulate: Any) -> None:
+    if not (hasattr(optimizer, "param_groups") and hasattr(type(optimizer), "step")):
+        raise _refusal(f"expected an optimizer, or a list of them, not {type(optimizer).__name__}", TypeError)
+    for kind in (type(optimizer), type(getattr(optimizer, "optimizer", optimizer))):
+        if _needs_argument(kind):
+            raise blend(GradError, TypeError)(
+                f"minimize: {kind.__name__} computes the loss several times a step. Use optimizer.step(closure)."
+            )
+    if not is_accelerated(optimizer):
+        return
+    if optimizer.accelerator_state.distributed_type in ("DEEPSPEED", "MEGATRON_LM"):
+        raise _refusal("DeepSpeed and Megatron take their own steps. Use accelerator.backward(loss.raw)")
+    if accumulate != 1 and optimizer.gradient_state.num_steps > 1:
+        raise _refusal("accelerate already accumulates these gradients. Leave out accumulate=")
+
+
+def _require_apart(optimizers: list[Any]) -> None:
+    parameters = parameters_of(*optimizers)
+    if len(set(parameters)) < len(parameters):
+        raise _refusal("two of the optimizers share a parameter, which the scaler would unscale twice")
+
+
+def _refusal(cause: str, kind: type[Exception] = ValueError) -> ToroError:
+    return blend(ToroError, kind)(f"minimize: {cause}.")
