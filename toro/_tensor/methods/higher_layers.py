@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from toro._tensor.aliases import TensorLike
 from toro._tensor.base import Base, unwrap, wrap, wrap_one
 
 if TYPE_CHECKING:
+    from torch.amp import GradScaler
+    from torch.optim import Optimizer
+
     from toro._autograd.diagram.drawing import GradGraph
     from toro._tensor.tensor import Tensor
+    from toro._training.step import Scheduler
 
 
 class HigherLayers(Base):
@@ -158,3 +162,25 @@ class HigherLayers(Base):
         from toro._autograd.diagram.drawing import grad_graph
 
         return grad_graph(self.raw, limit, names)
+
+    def minimize(
+        self,
+        optimizer: Optimizer | Iterable[Optimizer],
+        clip: float | None = None,
+        scheduler: Scheduler | Iterable[Scheduler] | None = None,
+        scaler: GradScaler | None = None,
+        accumulate: int = 1,
+    ) -> Tensor:
+        """Clear the gradients, run backward from this loss, step, and return the loss detached.
+
+        Args:
+            optimizer: One optimizer, or several that step together.
+            clip: The largest total norm of the gradients, after unscaling.
+            scheduler: One or several. Each moves only when its optimizer really steps.
+            scaler: Scales the loss, and skips a step whose gradients overflow.
+            accumulate: Average this many calls into one step. Each call returns its undivided loss.
+        """
+        from toro._training.step import minimize
+
+        minimize(self.raw, optimizer, clip, scheduler, scaler, accumulate)
+        return wrap_one(self.raw.detach())

@@ -85,27 +85,6 @@ class Grad(Base):
         """Add this tensor's gradient to the `grad` of each leaf that it depends on."""
         return self._update(Raw.backward, gradient, retain_graph, create_graph, inputs)
 
-    def minimize(self, optimizer: torch.optim.Optimizer) -> Tensor:
-        """Clear the optimizer's gradients, run backward from this loss, step, and return the loss detached."""
-        if isinstance(optimizer, torch.optim.LBFGS):
-            raise blend(GradError, TypeError)(
-                "minimize: LBFGS computes the loss several times a step. Use optimizer.step(closure)."
-            )
-        if self.raw.numel() != 1 or not self.raw.requires_grad:
-            why = (
-                "is not tracked" if self.raw.numel() == 1 else "is not one number. Reduce it with .mean_all()"
-            )
-            raise blend(GradError, RuntimeError)(f"minimize: the loss, {describe(self.raw)}, {why}.")
-        optimizer.zero_grad()
-        self._update(Raw.backward)
-        if all(leaf.grad is None for group in optimizer.param_groups for leaf in group["params"]):
-            raise blend(GradError, RuntimeError)(
-                f"minimize: the loss, {describe(self.raw)}, depends on none of the optimizer's parameters."
-                " Build the optimizer from the tensors that the loss uses; with_grad() makes a copy."
-            )
-        optimizer.step()
-        return self.detach()
-
     def detach(self) -> Tensor:
         """The same memory, cut off from the graph."""
         return self._unary(ops.detach)
