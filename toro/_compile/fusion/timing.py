@@ -63,9 +63,16 @@ def timeit(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Timing:
 
 def _wait_for_gpus() -> None:
     if torch.cuda.is_initialized():
-        # Waiting for an idle GPU would set it up, at the cost of its memory.
         for index in range(torch.cuda.device_count()):
-            if torch.cuda.memory_reserved(index):
+            if _may_be_in_use(index):
                 torch.cuda.synchronize(index)
     elif torch.backends.mps.is_available():
         torch.mps.synchronize()
+
+
+def _may_be_in_use(gpu: int) -> bool:
+    """Waiting for an idle GPU would set it up, at the cost of its memory."""
+    try:
+        return torch.cuda.memory_reserved(gpu) > 0
+    except RuntimeError:  # a pluggable allocator keeps no statistics
+        return True
