@@ -1,5 +1,4 @@
 import copy
-import dataclasses
 import pickle
 
 import numpy as np
@@ -43,8 +42,15 @@ def test_cases_are_immutable():
     case = T(rows)
     rows.append(2)
     assert case == T([0, 1])
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        I(0).index = 1
+    for frozen, field in [
+        (I(0), "index"),
+        (S(0, 1), "step"),
+        (Sf(0), "start"),
+        (case, "index"),
+        (A, "other"),
+    ]:
+        with pytest.raises(AttributeError):
+            setattr(frozen, field, 1)
 
 
 def test_cases_work_in_match():

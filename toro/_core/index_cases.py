@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import operator
-from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, ClassVar, Final
 
 import numpy as np
 import torch
@@ -15,115 +13,142 @@ from toro._core.errors import IndexingError, ToroError, blend
 
 
 class Case:
-    """One entry of an index."""
+    """One entry of an index.
 
-    __slots__ = ()
+    Cases are made on the spot, for one use, and frozen dataclasses take longer to make than torch takes to
+    index. So each keeps only what stands for it between square brackets, and shows its fields as properties.
+    """
 
-    def _plain(self) -> Any:
-        """What stands for this case between square brackets."""
-        raise NotImplementedError
+    __slots__ = ("_entry",)
+    __match_args__: ClassVar[tuple[str, ...]] = ()
+    _entry: Any
 
-    def _whole_numbers(self, *fields: str) -> None:
-        for field in fields:
-            value = getattr(self, field)
-            if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
-                continue
-            if hasattr(value, "is_unknown_size"):
-                continue
-            try:
-                if isinstance(value, bool) or getattr(value, "dtype", None) is torch.bool:
-                    raise TypeError("a bool is a mask, not a position")
-                object.__setattr__(self, field, operator.index(value))
-            except TypeError as error:
-                raise blend(IndexingError, TypeError)(
-                    f"{type(self).__name__}: {field} must be a whole number, not {value!r}."
-                ) from error
+    def _fields(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in self.__match_args__)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(str, self._fields()))})"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and bool(self._entry == other._entry)
+
+    def __hash__(self) -> int:
+        return hash(self._fields())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._fields()
+
+    def _whole(self, field: str, value: Any) -> Any:
+        if type(value) is torch.SymInt or hasattr(value, "is_unknown_size"):
+            return value
+        try:
+            if isinstance(value, bool) or getattr(value, "dtype", None) is torch.bool:
+                raise TypeError("a bool is a mask, not a position")
+            return operator.index(value)
+        except TypeError as error:
+            raise blend(IndexingError, TypeError)(
+                f"{type(self).__name__}: {field} must be a whole number, not {value!r}."
+            ) from error
 
 
-@dataclass(frozen=True, slots=True, repr=False)
 class I(Case):
     """One position, counted from the end if negative. Its axis goes: `t[index]`."""
 
-    index: int
+    __slots__ = ()
+    __match_args__ = ("index",)
+    _entry: int
 
-    def __post_init__(self) -> None:
-        self._whole_numbers("index")
+    def __init__(self, index: int) -> None:
+        self._entry = index if type(index) is int else self._whole("index", index)
 
-    def __repr__(self) -> str:
-        return f"I({self.index})"
-
-    def _plain(self) -> int:
-        return self.index
+    @property
+    def index(self) -> int:
+        return self._entry
 
 
-@dataclass(frozen=True, slots=True, repr=False)
 class S(Case):
     """From `start` up to, but not including, `stop`: `t[start:stop:step]`. `None` leaves an end open."""
 
-    start: int | None
-    stop: int | None
-    step: int = 1
+    __slots__ = ()
+    __match_args__ = ("start", "stop", "step")
+    _entry: slice[int | None, int | None, int | None]
 
-    def __post_init__(self) -> None:
-        self._whole_numbers("step", *(end for end in ("start", "stop") if getattr(self, end) is not None))
-        if self.step == 0:
+    def __init__(self, start: int | None, stop: int | None, step: int = 1) -> None:
+        if type(start) is not int and start is not None:
+            start = self._whole("start", start)
+        if type(stop) is not int and stop is not None:
+            stop = self._whole("stop", stop)
+        if type(step) is not int:
+            step = self._whole("step", step)
+        self._entry = slice(start, stop, None if step == 1 else step)
+        if step == 0:
             raise blend(IndexingError, ValueError)(f"{self!r}: the step cannot be zero.")
+
+    @property
+    def start(self) -> int | None:
+        return self._entry.start
+
+    @property
+    def stop(self) -> int | None:
+        return self._entry.stop
+
+    @property
+    def step(self) -> int:
+        return 1 if self._entry.step is None else self._entry.step
 
     def __repr__(self) -> str:
         return f"S({self.start}, {self.stop}{'' if self.step == 1 else f', {self.step}'})"
 
-    def _plain(self) -> slice:
-        return slice(self.start, self.stop, self.step)
 
-
-@dataclass(frozen=True, slots=True, repr=False)
 class Sf(Case):
     """From `start` to the end: `t[start:]`."""
 
-    start: int
+    __slots__ = ()
+    __match_args__ = ("start",)
+    _entry: slice[int, None, None]
 
-    def __post_init__(self) -> None:
-        self._whole_numbers("start")
+    def __init__(self, start: int) -> None:
+        self._entry = slice(start if type(start) is int else self._whole("start", start), None)
 
-    def __repr__(self) -> str:
-        return f"Sf({self.start})"
-
-    def _plain(self) -> slice:
-        return slice(self.start, None)
+    @property
+    def start(self) -> int:
+        return self._entry.start
 
 
-@dataclass(frozen=True, slots=True, repr=False)
 class St(Case):
     """From the beginning up to, but not including, `stop`: `t[:stop]`."""
 
-    stop: int
+    __slots__ = ()
+    __match_args__ = ("stop",)
+    _entry: slice[None, int, None]
 
-    def __post_init__(self) -> None:
-        self._whole_numbers("stop")
+    def __init__(self, stop: int) -> None:
+        self._entry = slice(None, stop if type(stop) is int else self._whole("stop", stop))
 
-    def __repr__(self) -> str:
-        return f"St({self.stop})"
-
-    def _plain(self) -> slice:
-        return slice(None, self.stop)
+    @property
+    def stop(self) -> int:
+        return self._entry.stop
 
 
-@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class T(Case):
     """Positions, or a Bool mask, in a tensor, an array or a list: `t[index]`.
 
     A list is copied; a tensor or array is held as it is. Two cases are equal if their values are.
     """
 
-    index: Any
+    __slots__ = ()
+    __match_args__ = ("index",)
 
-    def __post_init__(self) -> None:
-        if isinstance(self.index, list):
-            object.__setattr__(self, "index", _copy_rows(self.index))
-        elif not isinstance(self.index, (tuple, range)) and not hasattr(self.index, "shape"):
+    def __init__(self, index: Any) -> None:
+        if not hasattr(index, "shape") and not isinstance(index, (list, tuple, range)):
             raise blend(IndexingError, TypeError)(
-                f"T: the index must be a tensor, an array or a list, not {self.index!r}. For one position, use I."
+                f"T: the index must be a tensor, an array or a list, not {index!r}. For one position, use I."
             )
+        self._entry = _copy_rows(index) if issubclass(type(index), list) else index
+
+    @property
+    def index(self) -> Any:
+        return self._entry
 
     def __repr__(self) -> str:
         if summarize := getattr(self.index, "summarize", None):
@@ -144,31 +169,27 @@ class T(Case):
     def _values(self) -> np.ndarray[Any, Any]:
         return np.asarray(self.index.tolist() if hasattr(self.index, "tolist") else self.index)
 
-    def _plain(self) -> Any:
-        return list(self.index) if isinstance(self.index, (tuple, range)) else self.index
-
 
 def _copy_rows(rows: list[Any]) -> list[Any]:
     return [_copy_rows(row) if isinstance(row, list) else row for row in rows]
 
 
-class _Marker(Case, enum.Enum):
-    A = "A"
-    E = "E"
-    N = "N"
+class _Marker(Case):
+    __slots__ = ("_name",)
+
+    def __init__(self, name: str, entry: Any) -> None:
+        self._name, self._entry = name, entry
 
     def __repr__(self) -> str:
-        return self.name
+        return self._name
 
-    __str__ = __repr__
-
-    def _plain(self) -> Any:
-        return {"A": slice(None), "E": ..., "N": None}[self.name]
+    def __reduce__(self) -> str:  # type: ignore[override]
+        return self._name
 
 
-A: Final = _Marker.A
+A: Final = _Marker("A", slice(None))
 """A whole axis: `t[:]`."""
-E: Final = _Marker.E
+E: Final = _Marker("E", ...)
 """As many whole axes as are left over: `t[...]`."""
-N: Final = _Marker.N
+N: Final = _Marker("N", None)
 """A new axis of size 1: `t[None]`."""

@@ -15,7 +15,7 @@ from torch import Tensor as Raw
 from toro._compat.autograd import in_transform
 from toro._compat.compiler import new
 from toro._core.errors import DTypeError, IndexingError, ShapeError, blend
-from toro._core.index_cases import Case
+from toro._core.index_cases import A, Case, I, S, Sf, St, T
 from toro._core.subscripts import first_axes, forwards, is_backwards, is_mask, out_of_range
 from toro._distributed.parts import require_writable
 from toro._explain import bad_index, explain
@@ -32,6 +32,8 @@ Entry: TypeAlias = Union[
 ]
 
 _BASIC = frozenset({int, type(None), EllipsisType})
+_CASES = frozenset({I, S, Sf, St, T, type(A)})
+_NUMBERS = frozenset({int, float, bool})
 # torch reads a list shorter than this as a tuple if it holds anything but numbers.
 _LIST_AS_TUPLE_BELOW = 32
 _LIST_AS_TUPLE = (
@@ -47,18 +49,33 @@ class Indexing(Base):
 
     def __getitem__(self, index: Entry) -> Tensor:
         """The part at `index`, as in torch. A negative step, which torch refuses, gives a copy."""
-        kind = type(index)
-        if kind is int or (kind is slice and index.step is None) or (kind is tuple and _is_basic(index)):  # type: ignore[union-attr,arg-type]
-            out = new(Tensor)
-            try:
-                out.raw = self.raw[index]  # type: ignore[index]
-                return out
-            except Exception:
-                pass  # it fails again below, where the fault is found and named
+        if type(index) is int or (type(index) is slice and index.step is None):
+            ready: Any = index
+        elif type(index) is Tensor:
+            ready = index.raw
+        elif (ready := _ready(index if type(index) is tuple else (index,))) is None:
+            return self._read(_entries(index))
+        out = new(Tensor)
+        try:
+            out.raw = self.raw[ready]
+            return out
+        except Exception:
+            pass  # it fails again below, where the fault is found and named
         return self._read(_entries(index))
 
     def __setitem__(self, index: Entry, value: AnyOperand | Sequence[Any]) -> None:
         """Write `value` at `index`, in place. A negative step writes through."""
+        plain: Any = value.raw if type(value) is Tensor else value
+        if type(self.raw) is Raw and (type(plain) in _NUMBERS or type(plain) is Raw):
+            ready: Any = index
+            if type(index) is not int:
+                ready = _ready(index if type(index) is tuple else (index,), writing=True)
+            if ready is not None:
+                try:
+                    self.raw[ready] = plain
+                    return
+                except Exception:
+                    pass  # nothing is written yet, and it fails again below
         self._write(self.raw, _entries(index), value)
 
     def at(self, *cases: Entry) -> Tensor:
@@ -69,9 +86,10 @@ class Indexing(Base):
         >>> t.at([I(1), S(0, 2)]).tolist(), t.at(A, I(-1)).tolist()
         ([3, 4], [2, 5])
         """
-        if len(cases) == 1 and isinstance(cases[0], (list, tuple)):
-            return self._read(cases[0])
-        return self._read(cases)
+        written: Any = cases
+        if len(cases) == 1 and (type(cases[0]) is list or isinstance(cases[0], (list, tuple))):
+            written = cases[0]
+        return self[tuple(written)]
 
     def set_at(self, cases: Entry, value: AnyOperand | Sequence[Any]) -> Tensor:
         """A copy with `value` at the list of `cases`. Gradients flow to both.
@@ -122,13 +140,21 @@ class Indexing(Base):
             raise bad_index(raw, written, entries, error) or explain(error, Raw.__setitem__, (raw, value))
 
 
-def _is_basic(index: tuple[Any, ...]) -> bool:
-    """Whether torch can take `index` as it is."""
-    for entry in index:
+def _ready(written: tuple[Any, ...], writing: bool = False) -> tuple[Any, ...] | None:
+    """The index for torch, or `None` if an entry has to be converted or checked first."""
+    entries = []
+    for entry in written:
+        if type(entry) in _CASES:
+            entry = entry._entry
         kind = type(entry)
-        if not (entry.step is None if kind is slice else kind in _BASIC):
-            return False
-    return True
+        if kind is Tensor or kind is Raw:
+            entry = entry if kind is Raw else entry.raw
+            if writing and not (type(entry) is Raw and is_mask(entry)):
+                return None
+        elif not (entry.step is None if kind is slice else kind in _BASIC):
+            return None
+        entries.append(entry)
+    return tuple(entries)
 
 
 def _entries(index: Any) -> Sequence[Any]:
@@ -149,7 +175,7 @@ def _entries(index: Any) -> Sequence[Any]:
 
 def _plain(entry: Any) -> Any:
     if isinstance(entry, Case):
-        entry = entry._plain()
+        entry = entry._entry
     kind = type(entry)
     if kind in _BASIC or kind is slice or kind is Raw:
         return entry
