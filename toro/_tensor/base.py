@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 TorchFn = Callable[..., Any]
 
 _SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size})
-_PLAIN = _SCALARS | {Raw, torch.nn.Parameter}
+PLAIN = _SCALARS | {Raw, torch.nn.Parameter}
 _TUPLES = frozenset({tuple, *torch.return_types.all_return_types})
 
 
@@ -48,13 +48,24 @@ class Base:
             raise explain(error, fn, (self.raw,))
         return out
 
-    def _query(self, fn: TorchFn) -> Result:  # type: ignore[type-var]
-        """`fn(raw)`, whatever that is."""
+    def _query(self, fn: TorchFn, *options: Any) -> Result:  # type: ignore[type-var]
+        """`fn(raw, *options)`, whatever that is. A Tensor among the options is left to `__torch_function__`."""
         try:
-            result = fn(self.raw)
+            result = fn(self.raw, *options)
         except Exception as error:
-            raise explain(error, fn, (self.raw,))
-        return wrap_result(result)
+            raise explain(error, fn, (self.raw, *unwrap(options)))
+        if type(result) is not Raw:
+            return wrap_result(result)
+        out: Any = new(Tensor)
+        out.raw = result
+        return out  # type: ignore[no-any-return]
+
+    def _with_sizes(self, fn: TorchFn, first: Any, more: tuple[int, ...]) -> Tensor:
+        """Call a method that takes a sequence or separate sizes."""
+        # torch parses separate sizes faster than their tuple, but only if the first is a plain int.
+        if type(first) is int:
+            return self._query(fn, first, *more)
+        return self._binary(fn, (first, *more) if more else first)
 
     def _binary(self, fn: TorchFn, other: Any) -> Result:  # type: ignore[type-var]
         """`fn(raw, other)`. A Tensor inside a list is left to `__torch_function__`, so prefer `call`."""
@@ -87,7 +98,7 @@ class Base:
 
     def _update(self, fn: TorchFn, /, *args: Any, **kwargs: Any) -> Tensor:
         """Call `fn` for its effect, and return this very wrapper."""
-        plain = _unwrap_arguments(args, kwargs)
+        plain = unwrap_arguments(args, kwargs)
         try:
             fn(self.raw, *plain, **kwargs)
         except Exception as error:
@@ -104,22 +115,22 @@ class Base:
         return self  # type: ignore[return-value]
 
 
-def _unwrap_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def unwrap_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Unwrap `args` into a list, and `kwargs` in place."""
     plain = []
     for arg in args:
         kind = type(arg)
-        plain.append(arg.raw if kind is Tensor else arg if kind in _PLAIN else unwrap(arg))
+        plain.append(arg.raw if kind is Tensor else arg if kind in PLAIN else unwrap(arg))
     if kwargs:
         for name, arg in kwargs.items():
-            if type(arg) not in _PLAIN:
+            if type(arg) not in PLAIN:
                 kwargs[name] = unwrap(arg)
     return plain
 
 
 def call(fn: TorchFn, /, *args: Any, **kwargs: Any) -> Result:  # type: ignore[type-var]
     """Call `fn` on unwrapped arguments, explain its failure and wrap its result."""
-    plain = _unwrap_arguments(args, kwargs)
+    plain = unwrap_arguments(args, kwargs)
     try:
         result = fn(*plain, **kwargs)
     except Exception as error:
@@ -131,7 +142,7 @@ def call(fn: TorchFn, /, *args: Any, **kwargs: Any) -> Result:  # type: ignore[t
     return out  # type: ignore[no-any-return]
 
 
-def combine(fn: TorchFn, tensors: Iterable[Any], dim: int | None = None) -> Tensor:
+def combine(fn: TorchFn, tensors: Iterable[Any], dim: int = 0) -> Tensor:
     """`call` for a function of a list of tensors."""
     plain: Any = []
     if type(tensors) is list or isinstance(tensors, (tuple, Iterator, ValuesView, deque, list)):
@@ -140,9 +151,9 @@ def combine(fn: TorchFn, tensors: Iterable[Any], dim: int | None = None) -> Tens
     else:
         plain = unwrap(tensors)  # for torch to refuse: one tensor must not pass as a list of its rows
     try:
-        result = fn(plain) if dim is None else fn(plain, dim)
+        result = fn(plain) if dim == 0 else fn(plain, dim)
     except Exception as error:
-        raise explain(error, fn, (plain,) if dim is None else (plain, dim))
+        raise explain(error, fn, (plain, dim))
     if type(result) is not Raw:
         return wrap_result(result)
     out = new(Tensor)
@@ -211,6 +222,14 @@ def unwrap(tree: Any) -> Any:
     kind = type(tree)
     if kind is Tensor:
         return tree.raw
+    if kind is list or kind is tuple:
+        items = []
+        for item in tree:
+            if type(item) is not Tensor:
+                break
+            items.append(item.raw)
+        else:
+            return tree if not items else items if kind is list else tuple(items)
     if kind is dict and {type(item) for item in tree.values()} == {Tensor}:
         return {key: item.raw for key, item in tree.items()}
     return replace(tree, Base, _raw_of, standard=True)

@@ -60,6 +60,8 @@ from toro._tensor.protocols.registration import register
 
 
 class Tensor(
+    # First, because torch searches the bases in order for `__torch_function__`, past Python's cache.
+    Interop,
     Creation,
     Activation,
     Arithmetic,
@@ -84,7 +86,6 @@ class Tensor(
     Grad,
     Guards,
     Indexing,
-    Interop,
     Layers,
     Layout,
     Like,

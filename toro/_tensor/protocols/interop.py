@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch import Tensor as Raw
+from torch.compiler import is_dynamo_compiling
 
-from toro._compat.compiler import at_compile_time, swapped_operator
-from toro._core.errors import GradError, blend
+from toro._compat.compiler import at_compile_time, new, swapped_operator
+from toro._core.errors import GradError, ToroError, blend
 from toro._core.operations import is_in_place
 from toro._explain import describe, explain
-from toro._tensor.base import Base, unwrap, wrap_one, wrap_result
+from toro._tensor.base import PLAIN, Base, unwrap, wrap_one, wrap_result
 from toro._tensor.methods.create.data import to_raw
 
 if TYPE_CHECKING:
@@ -38,23 +40,37 @@ class Interop(Base):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        plain = unwrap(args)
-        options = unwrap(kwargs) if kwargs else {}
-        if torch.compiler.is_dynamo_compiling():
-            if (method := swapped_operator()) and isinstance(args[1], Base):
-                return getattr(args[1], method)(args[0])
-        elif plain is args and (not kwargs or options is kwargs):
+        if is_dynamo_compiling() and (method := swapped_operator()) and isinstance(args[1], Base):
+            return getattr(args[1], method)(args[0])
+        plain, found = [], False
+        for arg in args:
+            kind = type(arg)
+            if kind is Tensor:
+                arg, found = arg.raw, True
+            elif kind not in PLAIN:
+                given, arg = arg, unwrap(arg)
+                # torch.compile cannot compare containers by identity.
+                found = found or is_dynamo_compiling() or arg is not given
+            plain.append(arg)
+        options = kwargs
+        if kwargs and not PLAIN.issuperset(map(type, kwargs.values())):
+            options = unwrap(kwargs)
+        if not found and not is_dynamo_compiling() and options is kwargs:
             return NotImplemented  # a Tensor in some container that we cannot open would loop for ever
         try:
-            result = func(*plain, **options)
+            result = func(*plain, **options) if options else func(*plain)
         except Exception as error:
             raise explain(error, func, plain, options)
+        if not isinstance(result, Raw):
+            return wrap_result(result)
         # What is written to comes back as it was given: `parameter += t` must leave a parameter.
-        if kwargs and isinstance(result, torch.Tensor) and result is options.get("out"):
+        if kwargs and options and result is options.get("out"):
             return kwargs["out"]
-        if args and isinstance(result, torch.Tensor) and result is plain[0] and _is_in_place(func):
+        if plain and result is plain[0] and _is_in_place(func):
             return args[0]
-        return wrap_result(result)
+        out = new(Tensor)
+        out.raw = result
+        return out
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> npt.NDArray[Any]:
         array: npt.NDArray[Any] = self._query(_implicit_array)
@@ -66,6 +82,24 @@ class Interop(Base):
         self, array: npt.NDArray[Any], context: Any = None, return_scalar: bool = False
     ) -> Tensor:
         return wrap_one(to_raw(array))
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        raw = self.raw
+        if not raw.is_cuda:
+            raise AttributeError(f"__cuda_array_interface__: {describe(raw)} is not on a GPU.")
+        if raw.requires_grad and torch.is_grad_enabled():
+            raise blend(GradError, RuntimeError)(
+                f"__cuda_array_interface__: {describe(raw)} requires grad, which an array would lose."
+                " Use .detach() if you mean to."
+            )
+        # The interface cannot say that a sign is pending, and it would not keep a resolved copy alive.
+        if raw.is_conj() or raw.is_neg():
+            raise blend(ToroError, RuntimeError)(
+                f"__cuda_array_interface__: {describe(raw)} is a conjugated or negated view."
+                " Use .resolve_conj().resolve_neg() first."
+            )
+        return raw.detach().__cuda_array_interface__  # type: ignore[no-any-return]
 
     def __dlpack__(
         self,

@@ -14,7 +14,7 @@ from toro._explain import describe
 from toro._explain.layers import explain_in_module
 from toro._tensor import ops
 from toro._tensor.aliases import TensorLike
-from toro._tensor.base import Base, call, unwrap, wrap
+from toro._tensor.base import Base, call, unwrap_arguments, wrap, wrap_one
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
@@ -64,12 +64,13 @@ class Chaining(Base):
         >>> Tensor.ones(4, 3).through(torch.nn.Linear(3, 2)).relu().shape
         torch.Size([4, 2])
         """
-        args, kwargs = unwrap((args, kwargs)) if args or kwargs else (args, kwargs)
+        if args or kwargs:
+            args = unwrap_arguments(args, kwargs)  # type: ignore[assignment]
         try:
-            result = f(self.raw, *args, **kwargs)
+            result = f(self.raw, *args, **kwargs) if args or kwargs else f(self.raw)
         except Exception as error:
             raise explain_in_module(error, f, [self.raw, *args])
-        return wrap(result)
+        return wrap_one(result) if type(result) is Raw else wrap(result)
 
     def cat_with(self, *others: TensorLike, dim: int = 0) -> Tensor:
         """This tensor, followed by `others` along `dim`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ from torch.utils.dlpack import from_dlpack
 
 from toro._core.errors import DeviceError, DTypeError, ShapeError, blend
 from toro._explain import explain
+from toro._tensor import ops
 from toro._tensor.base import Base
 
 _NUMBERS = (bool, int, float, complex)
+_NUMBER_TYPES = frozenset(_NUMBERS)
 _ROWS = (list, tuple, range, torch.Size)
 _DLPACK_CPU = 1
 
@@ -25,10 +28,14 @@ def to_raw(data: Any, dtype: torch.dtype | None = None, device: torch.device | N
     """`data` as a torch tensor, which shares its memory and its graph where it can."""
     try:
         if isinstance(data, (list, tuple, range)):
-            return _from_rows(data, dtype, device)
-        if type(data) in _NUMBERS:
-            return torch.tensor(data, dtype=dtype, device=device)
-        return _from_array(data).to(device=device, dtype=dtype)
+            # torch.tensor would detach any tensor in the list, and reads [[], [1]] as empty.
+            if not _is_grid_of_numbers(data):
+                return _from_rows(data, dtype, device)
+        elif type(data) not in _NUMBER_TYPES:
+            return _from_array(data).to(device=device, dtype=dtype)
+        if dtype is None and device is None:
+            return ops.tensor(data)  # type: ignore[no-any-return]
+        return torch.tensor(data, dtype=dtype, device=device)
     except Exception as error:
         raise explain(error, to_raw, (dtype, device))
 
@@ -49,6 +56,8 @@ def _from_array(data: Any) -> torch.Tensor:
                 return _from_numpy(np.from_dlpack(data))
             except (BufferError, RuntimeError):  # a dtype that numpy lacks
                 return from_dlpack(data).clone()
+    if hasattr(data, "__cuda_array_interface__"):
+        return _from_cuda_array(data)
     if hasattr(data, "__array__") or hasattr(data, "__array_interface__") or _is_buffer(data):
         return _from_numpy(np.asanyarray(data))
     if isinstance(data, _NUMBERS):
@@ -64,6 +73,20 @@ def _is_buffer(data: Any) -> bool:
     except TypeError:
         return False
     return not isinstance(data, bytes)
+
+
+def _from_cuda_array(data: Any) -> torch.Tensor:
+    """torch's reader overlooks a mask and a pending stream, and refuses memory that is read-only."""
+    interface = data.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise blend(DTypeError, TypeError)("Tensor: a masked array would lose its mask. Fill the gaps first.")
+    pointer, read_only = interface["data"]
+    # The tensor keeps this alive, and so the owner of the memory.
+    writable = SimpleNamespace(owner=data, __cuda_array_interface__={**interface, "data": (pointer, False)})
+    raw = torch.as_tensor(writable)
+    if interface.get("stream") is not None:
+        torch.cuda.synchronize(raw.device)
+    return raw.clone() if read_only else raw
 
 
 def _from_numpy(data: npt.NDArray[Any] | np.generic) -> torch.Tensor:
@@ -92,9 +115,6 @@ def _from_numpy(data: npt.NDArray[Any] | np.generic) -> torch.Tensor:
 
 
 def _from_rows(rows: Sequence[Any], dtype: torch.dtype | None, device: torch.device | None) -> torch.Tensor:
-    # torch.tensor would detach any tensor in the list, and reads [[], [1]] as empty.
-    if _is_grid_of_numbers(rows):
-        return torch.tensor(rows, dtype=dtype, device=device)
     leaves: list[Any] = []
     shape = _gather(rows, "data", leaves)
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -118,13 +138,14 @@ def _from_rows(rows: Sequence[Any], dtype: torch.dtype | None, device: torch.dev
 def _is_grid_of_numbers(rows: Sequence[Any]) -> bool:
     """Whether `rows` is rectangular and holds only numbers, found a level at a time for speed."""
     level = rows
-    while True:
+    while not _NUMBER_TYPES.issuperset(map(type, level)):
         kinds = set(map(type, level))
-        if all(kind in _NUMBERS or issubclass(kind, (np.number, np.bool_)) for kind in kinds):
-            return True
-        if not all(kind in _ROWS for kind in kinds) or len(set(map(len, level))) > 1:
+        if not kinds.issubset(_ROWS):
+            return all(kind in _NUMBERS or issubclass(kind, (np.number, np.bool_)) for kind in kinds)
+        if len(set(map(len, level))) > 1:
             return False
         level = list(itertools.chain.from_iterable(level))
+    return True
 
 
 def _gather(item: Any, path: str, leaves: list[Any]) -> list[int]:

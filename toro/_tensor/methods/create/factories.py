@@ -6,18 +6,23 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor as Raw
 
+from toro._compat.compiler import new
 from toro._core.devices import DeviceLike, as_device
 from toro._core.errors import DTypeError, ToroError, blend
 from toro._core.memory_order import Order, is_fortran, made_in, reversed_axes
+from toro._explain import explain
 from toro._tensor import ops
 from toro._tensor.aliases import Ints, Number
-from toro._tensor.base import Base, TorchFn, call, given, wrap_one
+from toro._tensor.base import Base, TorchFn, call, given, unwrap, wrap_one, wrap_result
 from toro._tensor.methods.create.arguments import Placement, only_placement, shape_of, split
 from toro._tensor.methods.create.data import to_raw
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
+
+_SIZES = frozenset({int, list, tuple})
 
 
 class Creation(Base):
@@ -41,10 +46,12 @@ class Creation(Base):
         An array's memory is shared where that is safe. Tensors in a list are stacked, and keep their
         gradients.
         """
-        if isinstance(data, torch.Tensor) and not placement and dtype is None and device is None:
+        if placement or dtype is not None or device is not None:
+            self.raw = to_raw(data, **only_placement("Tensor", placement, dtype, device))
+        elif type(data) is not list and isinstance(data, Raw):
             self.raw = data
         else:
-            self.raw = to_raw(data, **only_placement("Tensor", placement, dtype, device))
+            self.raw = to_raw(data)
 
     @staticmethod
     def of_array(
@@ -90,10 +97,7 @@ class Creation(Base):
         >>> Tensor.zeros([2], I64, Cpu).tolist(), Tensor.zeros(1, 2).tolist()
         ([0, 0], [[0.0, 0.0]])
         """
-        sizes, options = split("zeros", shape, dtype, device)
-        return call(
-            ops.zeros if order == "C" else _filled_in("zeros", order, ops.zeros), shape_of(sizes), **options
-        )
+        return _of_shape("zeros", ops.zeros, shape, dtype, device, order)
 
     @staticmethod
     def ones(
@@ -103,10 +107,7 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """Ones."""
-        sizes, options = split("ones", shape, dtype, device)
-        return call(
-            ops.ones if order == "C" else _filled_in("ones", order, ops.ones), shape_of(sizes), **options
-        )
+        return _of_shape("ones", ops.ones, shape, dtype, device, order)
 
     @staticmethod
     def empty(
@@ -116,10 +117,7 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """Uninitialised memory."""
-        sizes, options = split("empty", shape, dtype, device)
-        return call(
-            ops.empty if order == "C" else _filled_in("empty", order, ops.empty), shape_of(sizes), **options
-        )
+        return _of_shape("empty", ops.empty, shape, dtype, device, order)
 
     @staticmethod
     def full(
@@ -151,10 +149,7 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """Uniform values from `[0, 1)`."""
-        sizes, options = split("rand", shape, dtype, device, generator)
-        return call(
-            ops.rand if order == "C" else made_in("rand", order, ops.rand), shape_of(sizes), **options
-        )
+        return _of_shape("rand", ops.rand, shape, dtype, device, order, generator)
 
     @staticmethod
     def randn(
@@ -165,10 +160,7 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """Standard normal values."""
-        sizes, options = split("randn", shape, dtype, device, generator)
-        return call(
-            ops.randn if order == "C" else made_in("randn", order, ops.randn), shape_of(sizes), **options
-        )
+        return _of_shape("randn", ops.randn, shape, dtype, device, order, generator)
 
     @staticmethod
     def randint(
@@ -283,6 +275,42 @@ class Creation(Base):
     ) -> Tensor:
         """The frequencies in the `rfft` of `n` samples that lie `d` apart."""
         return call(torch.fft.rfftfreq, n, d, dtype=dtype, device=as_device(device))
+
+
+def _of_shape(
+    name: str,
+    make: TorchFn,
+    args: tuple[Any, ...],
+    dtype: torch.dtype | None,
+    device: DeviceLike | None,
+    order: Order,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Call a factory that needs nothing but a shape."""
+    options = None
+    if (
+        dtype is not None
+        or device is not None
+        or generator is not None
+        or not args
+        or type(args[-1]) not in _SIZES
+    ):
+        args, options = split(name, args, dtype, device, generator)
+    shape = args if len(args) != 1 else args[0] if type(args[0]) is list else shape_of(args)
+    if order != "C":
+        make = (made_in if name in ("rand", "randn") else _filled_in)(name, order, make)
+    elif shape and type(shape[0]) is int:
+        # torch parses separate sizes faster than a list of them, but only if the first is a plain int.
+        try:
+            made = make(*shape, **options) if options else make(*shape)
+        except Exception as error:
+            raise explain(error, make, (unwrap(shape),), options)
+        if type(made) is not Raw:
+            return wrap_result(made)
+        out = new(Tensor)
+        out.raw = made
+        return out
+    return call(make, shape, **options or {})
 
 
 def _linspace(start: Any, end: Any, steps: int, **options: Any) -> Any:

@@ -118,6 +118,8 @@ class LinearAlgebra(Base):
     ) -> Tensor:
         """The `ord`-norm along `dim`, or of all elements as one vector."""
         if dtype is None and not keepdim:
+            if ord == 2 and dim is None:
+                return self._unary(torch.linalg.vector_norm)
             return self._ternary(torch.linalg.vector_norm, ord, dim)
         return call(torch.linalg.vector_norm, self, ord, dim, keepdim, dtype=dtype)
 

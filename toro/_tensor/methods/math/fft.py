@@ -21,75 +21,75 @@ class Fourier(Base):
 
     def fft(self, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
         """The discrete Fourier transform along `dim`, padded or cut to `n` points."""
-        return call(torch.fft.fft, self, n, dim, norm)
+        return self._query(torch.fft.fft, n, dim, norm)
 
     def ifft(self, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
         """The inverse of `fft`."""
-        return call(torch.fft.ifft, self, n, dim, norm)
+        return self._query(torch.fft.ifft, n, dim, norm)
 
     def fft2(self, s: Ints | None = None, dim: Ints = (-2, -1), norm: str | None = None) -> Tensor:
         """`fft` over two axes."""
-        return call(torch.fft.fft2, self, s, dim, norm)
+        return self._query(torch.fft.fft2, s, dim, norm)
 
     def ifft2(self, s: Ints | None = None, dim: Ints = (-2, -1), norm: str | None = None) -> Tensor:
         """The inverse of `fft2`."""
-        return call(torch.fft.ifft2, self, s, dim, norm)
+        return self._query(torch.fft.ifft2, s, dim, norm)
 
     def fftn(self, s: Ints | None = None, dim: Ints | None = None, norm: str | None = None) -> Tensor:
         """`fft` over the axes `dim`, or over all."""
-        return call(torch.fft.fftn, self, s, dim, norm)
+        return self._query(torch.fft.fftn, s, dim, norm)
 
     def ifftn(self, s: Ints | None = None, dim: Ints | None = None, norm: str | None = None) -> Tensor:
         """The inverse of `fftn`."""
-        return call(torch.fft.ifftn, self, s, dim, norm)
+        return self._query(torch.fft.ifftn, s, dim, norm)
 
     def rfft(self, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
         """`fft` of real values, without the redundant negative frequencies."""
-        return call(torch.fft.rfft, self, n, dim, norm)
+        return self._query(torch.fft.rfft, n, dim, norm)
 
     def irfft(self, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
         """The inverse of `rfft`. Give `n` to get back an odd length."""
-        return call(torch.fft.irfft, self, n, dim, norm)
+        return self._query(torch.fft.irfft, n, dim, norm)
 
     def rfft2(self, s: Ints | None = None, dim: Ints = (-2, -1), norm: str | None = None) -> Tensor:
         """`rfft` over two axes."""
-        return call(torch.fft.rfft2, self, s, dim, norm)
+        return self._query(torch.fft.rfft2, s, dim, norm)
 
     def irfft2(self, s: Ints | None = None, dim: Ints = (-2, -1), norm: str | None = None) -> Tensor:
         """The inverse of `rfft2`."""
-        return call(torch.fft.irfft2, self, s, dim, norm)
+        return self._query(torch.fft.irfft2, s, dim, norm)
 
     def rfftn(self, s: Ints | None = None, dim: Ints | None = None, norm: str | None = None) -> Tensor:
         """`rfft` over the axes `dim`, or over all."""
-        return call(torch.fft.rfftn, self, s, dim, norm)
+        return self._query(torch.fft.rfftn, s, dim, norm)
 
     def irfftn(self, s: Ints | None = None, dim: Ints | None = None, norm: str | None = None) -> Tensor:
         """The inverse of `rfftn`."""
-        return call(torch.fft.irfftn, self, s, dim, norm)
+        return self._query(torch.fft.irfftn, s, dim, norm)
 
     def hfft(self, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
         """The real spectrum of a Hermitian-symmetric signal, given by its first half."""
-        return call(torch.fft.hfft, self, n, dim, norm)
+        return self._query(torch.fft.hfft, n, dim, norm)
 
     def ihfft(self, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
         """The inverse of `hfft`."""
-        return call(torch.fft.ihfft, self, n, dim, norm)
+        return self._query(torch.fft.ihfft, n, dim, norm)
 
     def hfft2(self, s: Ints | None = None, dim: Ints = (-2, -1), norm: str | None = None) -> Tensor:
         """`hfft` over two axes."""
-        return call(torch.fft.hfft2, self, s, dim, norm)
+        return self._query(torch.fft.hfft2, s, dim, norm)
 
     def ihfft2(self, s: Ints | None = None, dim: Ints = (-2, -1), norm: str | None = None) -> Tensor:
         """The inverse of `hfft2`."""
-        return call(torch.fft.ihfft2, self, s, dim, norm)
+        return self._query(torch.fft.ihfft2, s, dim, norm)
 
     def hfftn(self, s: Ints | None = None, dim: Ints | None = None, norm: str | None = None) -> Tensor:
         """`hfft` over the axes `dim`, or over all."""
-        return call(torch.fft.hfftn, self, s, dim, norm)
+        return self._query(torch.fft.hfftn, s, dim, norm)
 
     def ihfftn(self, s: Ints | None = None, dim: Ints | None = None, norm: str | None = None) -> Tensor:
         """The inverse of `hfftn`."""
-        return call(torch.fft.ihfftn, self, s, dim, norm)
+        return self._query(torch.fft.ihfftn, s, dim, norm)
 
     def fftshift(self, dim: Ints | None = None) -> Tensor:
         """Move the zero frequency to the middle."""

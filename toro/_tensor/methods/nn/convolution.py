@@ -100,13 +100,13 @@ class Convolution(Base):
 
     def nn_unfold(self, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1) -> Tensor:
         """Every patch of `[N, C, H, W]`, as a column of `[N, C * kH * kW, patches]`."""
-        return call(F.unfold, self, kernel_size, dilation, padding, stride)
+        return self._query(F.unfold, kernel_size, dilation, padding, stride)
 
     def fold(
         self, output_size: Ints, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1
     ) -> Tensor:
         """Sum columns of patches back into images: the transpose of `nn_unfold`."""
-        return call(F.fold, self, output_size, kernel_size, dilation, padding, stride)
+        return self._query(F.fold, output_size, kernel_size, dilation, padding, stride)
 
     def interpolate(
         self,

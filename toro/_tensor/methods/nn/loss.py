@@ -349,9 +349,9 @@ def _paired(name: str, tensor: Base, target: TensorLike, broadcast: bool) -> Seq
 def _refuse_column_with_row(name: str, tensor: Base, target: TensorLike) -> None:
     """Raise for `[N, 1]` against `[N]`, where torch compares every sample with every target."""
     _require_tensor(name, target)
-    ours, theirs = tensor.raw.shape, target.shape
-    if len(ours) == len(theirs):
+    if tensor.raw.ndim == target.ndim:
         return
+    ours, theirs = tensor.raw.shape, target.shape
     longer, shorter = (ours, theirs) if len(ours) > len(theirs) else (theirs, ours)
     if longer == (*shorter, 1) and any(size != 1 for size in shorter):
         raise blend(ShapeError, ValueError)(

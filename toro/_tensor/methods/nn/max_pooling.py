@@ -50,7 +50,7 @@ class MaxPooling(Base):
         return_indices: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """The maximum of each window of `[N, C, L]`. The stride defaults to the window's size."""
-        return call(F.max_pool1d, self, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+        return self._query(F.max_pool1d, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
     @overload
     def max_pool2d(
@@ -83,7 +83,7 @@ class MaxPooling(Base):
         return_indices: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """The maximum of each window of `[N, C, H, W]`. The stride defaults to the window's size."""
-        return call(F.max_pool2d, self, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+        return self._query(F.max_pool2d, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
     @overload
     def max_pool3d(
@@ -116,7 +116,7 @@ class MaxPooling(Base):
         return_indices: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """The maximum of each window of `[N, C, D, H, W]`. The stride defaults to the window's size."""
-        return call(F.max_pool3d, self, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+        return self._query(F.max_pool3d, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
     def max_pool1d_with_indices(
         self,
@@ -127,7 +127,7 @@ class MaxPooling(Base):
         ceil_mode: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """`max_pool1d`, and where each maximum stands."""
-        return call(F.max_pool1d_with_indices, self, kernel_size, stride, padding, dilation, ceil_mode)
+        return self._query(F.max_pool1d_with_indices, kernel_size, stride, padding, dilation, ceil_mode)
 
     def max_pool2d_with_indices(
         self,
@@ -138,7 +138,7 @@ class MaxPooling(Base):
         ceil_mode: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """`max_pool2d`, and where each maximum stands."""
-        return call(F.max_pool2d_with_indices, self, kernel_size, stride, padding, dilation, ceil_mode)
+        return self._query(F.max_pool2d_with_indices, kernel_size, stride, padding, dilation, ceil_mode)
 
     def max_pool3d_with_indices(
         self,
@@ -149,7 +149,7 @@ class MaxPooling(Base):
         ceil_mode: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """`max_pool3d`, and where each maximum stands."""
-        return call(F.max_pool3d_with_indices, self, kernel_size, stride, padding, dilation, ceil_mode)
+        return self._query(F.max_pool3d_with_indices, kernel_size, stride, padding, dilation, ceil_mode)
 
     def max_unpool1d(
         self,

@@ -28,7 +28,7 @@ class Pooling(Base):
         count_include_pad: bool = True,
     ) -> Tensor:
         """The mean of each window of `[N, C, L]`. The stride defaults to the window's size."""
-        return call(F.avg_pool1d, self, kernel_size, stride, padding, ceil_mode, count_include_pad)
+        return self._query(F.avg_pool1d, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
     def avg_pool2d(
         self,
@@ -40,8 +40,8 @@ class Pooling(Base):
         divisor_override: int | None = None,
     ) -> Tensor:
         """The mean of each window of `[N, C, H, W]`. The stride defaults to the window's size."""
-        return call(
-            F.avg_pool2d, self, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+        return self._query(
+            F.avg_pool2d, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
         )
 
     def avg_pool3d(
@@ -54,8 +54,8 @@ class Pooling(Base):
         divisor_override: int | None = None,
     ) -> Tensor:
         """The mean of each window of `[N, C, D, H, W]`. The stride defaults to the window's size."""
-        return call(
-            F.avg_pool3d, self, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+        return self._query(
+            F.avg_pool3d, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
         )
 
     def adaptive_avg_pool1d(self, output_size: Ints) -> Tensor:

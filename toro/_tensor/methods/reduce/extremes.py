@@ -162,10 +162,10 @@ class Extremes(Base):
 
     def kthvalue(self, k: int, dim: int = -1, keepdim: bool = False) -> results.ValuesIndices:
         """The `k`-th smallest element along `dim`, counting from 1."""
-        return call(Raw.kthvalue, self, k, dim, keepdim)
+        return self._query(Raw.kthvalue, k, dim, keepdim)
 
     def topk(self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> results.ValuesIndices:
         """The `k` largest elements along `dim`, or the smallest, with their indices."""
-        if largest and sorted:
-            return self._ternary(ops.topk, k, dim)
-        return call(ops.topk, self, k, dim, largest, sorted)
+        if dim == -1 and largest and sorted:
+            return self._binary(ops.topk, k)
+        return self._query(ops.topk, k, dim, largest, sorted)

@@ -163,7 +163,7 @@ class Reduction(Base):
 
     def sum_to_size(self, size: Ints, *more: int) -> Tensor:
         """Sum down to a shape that broadcasts to this one: the reverse of `expand`."""
-        return self._binary(Raw.sum_to_size, (size, *more) if more else size)
+        return self._with_sizes(Raw.sum_to_size, size, more)
 
     def hash_tensor(self, dim: Ints = (), *, keepdim: bool = False, mode: int = 0) -> Tensor:
         """An order-blind hash of the elements along `dim`, as uint64."""

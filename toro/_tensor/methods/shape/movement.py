@@ -24,11 +24,11 @@ class Movement(Base):
 
     def repeat(self, repeats: Ints, *more: int) -> Tensor:
         """Copies of the whole tensor, side by side, with one count for each axis."""
-        return self._binary(Raw.repeat, (repeats, *more) if more else repeats)
+        return self._with_sizes(Raw.repeat, repeats, more)
 
     def tile(self, dims: Ints, *more: int) -> Tensor:
         """`repeat`, where counts missing for the leading axes are 1."""
-        return self._binary(Raw.tile, (dims, *more) if more else dims)
+        return self._with_sizes(Raw.tile, dims, more)
 
     def repeat_interleave(
         self, repeats: TensorLike | int, dim: int | None = None, *, output_size: int | None = None
@@ -40,7 +40,7 @@ class Movement(Base):
 
     def flip(self, dims: Ints, *more: int) -> Tensor:
         """A copy with the axes `dims` reversed."""
-        return self._binary(Raw.flip, (dims, *more) if more else dims)
+        return self._with_sizes(Raw.flip, dims, more)
 
     def fliplr(self) -> Tensor:
         """A copy with the second axis reversed."""
@@ -84,7 +84,7 @@ class Movement(Base):
 
     def diag_embed(self, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
         """Diagonal matrices whose diagonals are the last axis."""
-        return call(Raw.diag_embed, self, offset, dim1, dim2)
+        return self._query(Raw.diag_embed, offset, dim1, dim2)
 
     def diagflat(self, offset: int = 0) -> Tensor:
         """A diagonal matrix of all the elements."""
@@ -92,7 +92,7 @@ class Movement(Base):
 
     def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
         """A view of the diagonal of `dim1` and `dim2`, as the last axis."""
-        return call(Raw.diagonal, self, offset, dim1, dim2)
+        return self._query(Raw.diagonal, offset, dim1, dim2)
 
     def linalg_diagonal(self, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
         """`diagonal`, by default of the last two axes."""

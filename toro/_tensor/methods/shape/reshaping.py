@@ -37,7 +37,7 @@ class Reshaping(Base):
         """The same memory in another shape, or read as another dtype. It never copies."""
         if dtype is not None:
             return self._binary(Raw.view, dtype) if size is None else call(Raw.view, self, size, dtype=dtype)
-        return self._binary(Raw.view, (size, *more) if more else size)
+        return self._with_sizes(Raw.view, size, more)
 
     def view_as(self, other: TensorLike) -> Tensor:
         """`view` in the shape of `other`."""
@@ -148,7 +148,7 @@ class Reshaping(Base):
 
     def permute(self, dims: Ints, *more: int) -> Tensor:
         """The axes in the order `dims`, as a view."""
-        return self._binary(Raw.permute, (dims, *more) if more else dims)
+        return self._with_sizes(Raw.permute, dims, more)
 
     def movedim(self, source: Ints, destination: Ints) -> Tensor:
         """Move axes from `source` to `destination`, keeping the order of the others."""
@@ -162,7 +162,7 @@ class Reshaping(Base):
         """Repeat axes of size 1 without copying. A size of -1 leaves its axis as it is."""
         if implicit:
             return call(Raw.expand, self, size, *more, implicit=implicit)
-        return self._binary(Raw.expand, (size, *more) if more else size)
+        return self._with_sizes(Raw.expand, size, more)
 
     def expand_as(self, other: TensorLike) -> Tensor:
         """`expand` to the shape of `other`."""
@@ -170,4 +170,4 @@ class Reshaping(Base):
 
     def broadcast_to(self, size: Ints, *more: int) -> Tensor:
         """A view broadcast to the shape `size`."""
-        return self._binary(Raw.broadcast_to, (size, *more) if more else size)
+        return self._with_sizes(Raw.broadcast_to, size, more)

@@ -30,7 +30,7 @@ class Splitting(Base):
 
     def narrow_copy(self, dim: int, start: int, length: int) -> Tensor:
         """`narrow`, as a copy."""
-        return call(Raw.narrow_copy, self, dim, start, length)
+        return self._query(Raw.narrow_copy, dim, start, length)
 
     def unbind(self, dim: int = 0) -> tuple[Tensor, ...]:
         """Every slice along `dim`, without that axis."""
@@ -74,7 +74,7 @@ class Splitting(Base):
 
     def unfold(self, dimension: int, size: int, step: int) -> Tensor:
         """Sliding windows of `size` along `dimension`, as a new last axis. See also `nn_unfold`."""
-        return call(Raw.unfold, self, dimension, size, step)
+        return self._query(Raw.unfold, dimension, size, step)
 
     def unsafe_chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
         """`chunk`, without autograd's check on changes made in place."""
