@@ -77,21 +77,21 @@ def test_semicolons_and_decimal_commas_are_cured_one_after_the_other(reader):
 @both_readers
 def test_a_title_over_a_semicolon_file_names_both_faults(reader):
     message = refusal(read(reader, "Towns\n" + CSV.replace(",", ";")))
-    assert "not split at ';'" in message and "skiprows=" in message
+    assert "sep=';'" in message and "skiprows=" in message
 
 
 @both_readers
 @pytest.mark.parametrize("title", ["Towns,,,\n", "Towns,,,\n,,,\n", ",,,\n", "Towns,2024,,\n"])
 def test_a_title_row_is_refused(reader, title):
     message = refusal(read(reader, title + CSV))
-    assert re.search("named after a title.*'(kind|area)'.*skiprows=.*skip_rows=", message)
+    assert re.search("named after a title.*'(city|kind|area)'.*skiprows=.*skip_rows=", message)
 
 
 def test_other_ways_in_which_a_title_arrives():
     assert "named after a title" in refusal(read("pandas", "Towns\n" + CSV))
-    assert "named after a title" in refusal(read("pandas", "Towns, 2024\n\n" + CSV))
+    assert "skiprows=" in refusal(read("pandas", "Towns, 2024\n\n" + CSV))
     assert "named after a title" in refusal(pyarrow.csv.read_csv(io.BytesIO(b"Towns,,,\n" + CSV.encode())))
-    assert "named after a title" in refusal({"Towns": list("abcd"), "column1": ["area", "1.5", "2.5", "3.5"]})
+    assert "skiprows=" in refusal({"Towns": list("abcde"), "column1": ["area", "1.5", "2.5", "3.5", "4.5"]})
 
 
 @pytest.mark.parametrize(("reader", "title"), [("pandas", "Towns"), *((name, "Towns,,") for name in READERS)])
@@ -103,7 +103,7 @@ def test_a_title_over_a_header_of_years_is_refused(reader, title, header):
 @both_readers
 def test_a_file_that_spaces_delimit_is_refused(reader):
     text = CSV.replace("Town ", "").replace(",", " ")
-    assert re.search("not split at spaces: it holds 'A a 0.5 100'", refusal(read(reader, text)))
+    assert re.search("not split: it holds 'A a 0.5 100'.*sep=", refusal(read(reader, text)))
 
 
 @both_readers
@@ -117,11 +117,60 @@ def test_a_title_over_a_table_without_numbers_is_refused():
     assert re.search("named after a title.*'city'", refusal(read("pandas", text)))
 
 
-def test_columns_that_a_trailing_delimiter_has_shifted_get_a_warning():
-    text = CSV.replace("00\n", "00,\n")
-    with pytest.warns(UserWarning, match=r"'people' is empty.*'Town A'.*index_col=False"):
-        from_table(read("pandas", text))
-    assert from_table(read("pandas", text, index_col=False)).equal(from_table(read("pandas", CSV)))
+@pytest.mark.parametrize("first", ["Town ", "1"])
+def test_columns_that_a_trailing_delimiter_has_shifted_are_refused(first):
+    sound = re.sub("Town .", lambda town: first + str(ord(town[0][-1])), CSV)
+    text = sound.replace("00\n", "00,\n")
+    assert re.search(r"'people' is empty.*index_col=False", refusal(read("pandas", text)))
+    assert from_table(read("pandas", text, index_col=False)).equal(from_table(read("pandas", sound)))
+
+
+@both_readers
+@pytest.mark.parametrize("end", [",\n", ",,\n"])
+def test_a_delimiter_at_the_end_of_every_line_adds_no_column(reader, end):
+    assert from_table(read(reader, CSV.replace("\n", end))).equal(from_table(read(reader, CSV)))
+
+
+@both_readers
+@pytest.mark.parametrize("cells", [("1", "2"), ("1.5", "2"), ("true", "false"), ("a", "b")])
+def test_a_line_of_spaces_is_an_empty_line(reader, cells):
+    spaces, empty = (read(reader, f"id,age\n{cells[0]},34\n{line}\n{cells[1]},45\n") for line in ("  ", ""))
+    for target in (None, "id"):
+        sound = from_table(empty, target)
+        assert from_table(spaces, target).equal(sound) and from_table(spaces, schema=sound.schema).equal(
+            sound
+        )
+    assert len(sound) == len(spaces)
+
+
+@both_readers
+@pytest.mark.parametrize("oldest", [30, 80])
+@pytest.mark.parametrize("cell", ["<18", "90+", "12-15", "3O", "X?", "twenty"])
+def test_one_odd_cell_among_numbers_is_named_with_both_readings(reader, cell, oldest):
+    ages = [str(18 + i % (oldest - 17)) for i in range(300)]
+    message = refusal(read(reader, "age,group\n" + "".join(f"{age},x\n" for age in ["20", cell, *ages])))
+    assert re.search(rf"'age'.*{re.escape(repr(cell))}.*If it is numbers.*If it is categories", message)
+    assert "na_values" not in message
+
+
+def test_a_space_after_one_number_is_named():
+    message = refusal(read("polars", "age,group\n34 ,x\n45,y\n"))
+    assert "'34 ', with a space" in message
+    assert encoded(["34 ", "45"], advised_stypes(message)["age"]) == [34, 45]
+
+
+@pytest.mark.parametrize("texts", [["3.9", "3.10", "3.11"], ["250.01", "428", "414.01", "276", "996", "V45"]])
+def test_an_ambiguous_column_gets_both_readings_and_no_advice_to_lose_values(texts):
+    message = refusal({"x": texts})
+    assert "If it is numbers" in message and "stypes={'x': 'categorical'}" in message
+    assert not re.search("gap|missing|_values", message)
+
+
+def test_a_schema_matches_headers_by_case_and_outer_spaces_where_that_is_unambiguous():
+    train = from_table({"Age": [1.0], "kind": ["a"]}, "kind")
+    assert from_table({" age ": [1.0], "KIND": ["a"]}, schema=train.schema).equal(train)
+    assert from_table({"age": [5.0], "Age": [1.0], "kind": ["a"]}, schema=train.schema).equal(train)
+    assert "lacks the schema's 'Age'" in refusal({"age": [1.0], "AGE": [2.0]}, schema=train.schema)
 
 
 def test_old_mac_line_ends_are_refused():
@@ -133,7 +182,7 @@ def test_old_mac_line_ends_are_refused():
 @both_readers
 @pytest.mark.parametrize(("row", "stray"), [("city,kind,area,people\n", "area"), (",,km2,\n", "km2")])
 def test_a_second_header_or_a_row_of_units_is_refused(reader, row, stray):
-    assert re.search(f"'area' is text.*also holds '{stray}'", refusal(read(reader, CSV + row)))
+    assert re.search(f"'area' is text.*It holds '{stray}'", refusal(read(reader, CSV + row)))
 
 
 @both_readers
@@ -175,8 +224,6 @@ def test_thousands_of_categories_are_never_silent_unless_they_are_codes():
     for pattern in ("2024-01-01 #{}", "{}"):
         with pytest.warns(UserWarning, match="1,500 categories in 1,500 rows"):
             encoded([pattern.format(i) for i in range(1500)])
-    with pytest.warns(UserWarning, match="1,501 categories in 6,001 rows"):
-        encoded([*map(str, range(1500))] * 4 + ["<5"])
     assert encoded([str(10_000 + i) for i in range(1500)]) == list(range(1500))
 
 
@@ -195,7 +242,7 @@ def test_thousands_of_categories_are_never_silent_unless_they_are_codes():
         (["1,234", "999"], [1234, 999]),
         (["1'234.5", "1\u00a0000", "−3"], [1234.5, 1000, -3]),
         (["12 kg", "7.5kg", "-"], [12, 7.5, None]),
-        (["36 months", "60 months"], [36, 60]),
+        ([f"{i} months" for i in range(20)], list(range(20))),
         (["$1,200.50", "($3.00)", "-$4"], [1200.5, -3, -4]),
         (["5%", "12.5 %", "0"], [5, 12.5, 0]),
         (["21,5 °C", "3 °C"], [21.5, 3]),
@@ -212,15 +259,14 @@ def test_numbers_in_text_are_refused_with_an_entry_that_reads_them(make, texts, 
 @pytest.mark.parametrize(
     ("texts", "declaration", "message"),
     [
-        (["1,234", "5"], None, "If a comma sets off thousands.*If it is the decimal mark"),
-        (["1,234.5"], None, "thousands=','"),
-        (["1 kg", "500 g"], None, "units differ: 'kg', 'g'"),
-        (["1.5k", "900"], None, "the unit 'k' and some none, such as '900'"),
+        (["1,234", "5"], None, "a comma sets off thousands.*If the comma is the decimal mark"),
+        (["1.5 kg", "500 g"], None, "one unit, from 'kg', 'g'"),
+        (["1.5k", "900"], None, "one unit, from 'k' and none"),
         (["1.5k", "900"], ("numerical", "."), "mixes units, as in '1.5k' and '900'"),
         (["0.05", "5%"], ("numerical", "."), "mixes units"),
-        ([f"{i}W" for i in range(40)], None, "without the unit 'W'"),
-        (["1.5", "2,5"], None, "decimal point and some a decimal comma"),
-        ([*"12345678", *["unknown"] * 20], None, r"also holds 'unknown'.*na_values=\['unknown'\]"),
+        ([f"{i}W" for i in range(40)], None, "drops 'W'"),
+        (["1.5", "2,5"], None, "one decimal mark"),
+        ([*"12345678", *["unknown"] * 20], None, r"holds 'unknown'.*na_values=\['unknown'\]"),
         (["1 kg", "500 g"], ("numerical", "."), "mixes units, as in '1 kg' and '500 g'"),
         (["1,234"], "numerical", r"'1,234', which is no number.*'\.'.* or .*','"),
         (["1,5"], ("numerical", "."), "no number with the decimal mark '.'"),
@@ -254,6 +300,10 @@ def test_test_data_must_have_the_unit_of_the_training_data():
         ["12A", "12B", "14A"],
         ["1st", "2nd", "3rd"],
         ["4G", "5G"],
+        ["36 months", "60 months"],
+        ["64GB", "128GB", "1TB"],
+        ["1 BHK", "2 BHK", "3 BHK", "1 RK"],
+        [f"{row}{seat}" for row in range(1, 31) for seat in "ABCDEF"],
         [f"{i}th" for i in range(4, 60)],
         [*map(str, range(1, 23)), "X", "Y", "MT"],
         [*map(str, range(21700, 21800)), *(f"8512{i}A" for i in range(9)), "POST"],
@@ -276,7 +326,6 @@ def test_codes_and_names_stay_categories(texts):
         {"name": ["Total", "Shell", "Total"], "n": [1, 5, 2]},
         {"a": [1, 2, 3], "b": [2, 2, 4]},
         {"a": [1, None], "b": ["x", None]},
-        {"a": [1, 2], "Unnamed: 1": [None, None], "_duplicated_0": [None, None]},
         {"column_1": ["a", "b"], "column_2": ["c", "d"], "column_3": [1, 2]},
         {"a": [True, None, False], "b": [None] * 3, "c": ["x", None, "y"]},
         {"Date of birth": ["12 May 1990", "3 June 1985"]},

@@ -51,8 +51,8 @@ def test_test_data_is_matched_by_name_and_scaled_as_the_training_data(make, sche
 @every_library
 def test_the_target_is_optional_and_a_feature_is_not(make, schema):
     assert from_table(make({"n": [1], "c": ["a"]}), "t", schema=schema).y is None
-    with pytest.raises(ValueError, match=r"lacks the schema's 'c'. Did you mean 'C '"):
-        from_table(make({"n": [1], "C ": ["a"]}), schema=schema)
+    with pytest.raises(ValueError, match=r"lacks the schema's 'c'"):
+        from_table(make({"n": [1], "c_": ["a"]}), schema=schema)
 
 
 @every_library

@@ -59,3 +59,12 @@ def tally(array: Arrow) -> dict[Any, int]:
 
 def gaps(array: Arrow) -> Array:
     return array.is_null().to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
+
+
+def empty_cells(array: Arrow) -> Array:
+    """Where there is a gap, or text that is all spaces."""
+    if not is_text(value_type(array)):
+        return gaps(array)
+    texts, places = distinct(array)
+    is_empty = pc.equal(pc.utf8_trim_whitespace(texts), "").to_numpy(zero_copy_only=False)
+    return np.append(is_empty, True).take(places)

@@ -15,7 +15,7 @@ from toro._frame.measuring import Cells, measured
 from toro._frame.ragged import assemble, side_by_side
 from toro._frame.schema import Column, Schema
 from toro._frame.stypes import CODED, FLOATING, RAGGED, TIME_FIELDS, stype
-from toro._frame.tables import declaring, layout_damage, row_damage, text_damage
+from toro._frame.tables import declaring, header_rules, row_rules, text_rules
 from toro._frame.tables.arrays import Arrow
 from toro._frame.tables.categories import encode_categories
 from toro._frame.tables.lists import encode_sequences, encode_tags, encode_vectors
@@ -55,7 +55,7 @@ def encode(
             if job.is_fitting:
                 done[column.name] = measured(column, cells)
                 if column.stype in CODED:
-                    text_damage.warn_of_odd_categories(column, column.name in given, source.rows, job)
+                    text_rules.warn_of_odd_categories(column, column.name in given, source.rows, job)
             yield cells
 
     feats, names = {}, {}
@@ -98,19 +98,22 @@ def _inspected(
     source: Source, given: dict[str, Column], schema: Schema | None, job: Job
 ) -> tuple[list[Column], dict[str, Arrow]]:
     """The columns to encode and their data, unless the table is damaged."""
-    names = [name for name, _ in source.columns]
+    names = header_rules.respelled([name for name, _ in source.columns], schema or ())
     # A table that has all of a schema's features has its header right, and its other columns do not matter.
     is_whole = schema is not None and all(name in names for name in schema if name != schema.target)
-    wanted = schema if is_whole and schema is not None else set(names)
     pairs, trusted = [], set(given)
-    for name, values in source.columns:
-        if name in wanted:
-            array, is_categorical = to_arrow(name, values, _known(name, given, schema))
-            pairs.append((name, array))
-            if is_categorical:
+    for name, (_, values) in zip(names, source.columns, strict=True):
+        known = _known(name, given, schema)
+        if known or not is_whole:
+            array, is_categorical = to_arrow(name, values, known)
+            if known or not header_rules.is_filler(name, array):
+                pairs.append((name, array))
+            if is_categorical or (known and any(isinstance(value, str) for value in known.categories or ())):
                 trusted.add(name)
+    if pairs and pairs[0][0] == names[0] and names[0] not in trusted:
+        pairs[0] = names[0], row_rules.without_lines_of_spaces(pairs[0][1], [array for _, array in pairs[1:]])
     if not is_whole:
-        layout_damage.refuse_bad_header(pairs, source.index, given)
+        header_rules.check_header(pairs, source.index, given, job)
     for name, count in Counter(name for name, _ in pairs).items():
         if count > 1:
             raise bad_value(f"from_table: {count} columns are called {name!r}. Rename or drop them.")
@@ -119,10 +122,9 @@ def _inspected(
         columns = declaring.from_dtypes(arrays, given, job.target)
     else:
         columns = declaring.from_schema(names, given, schema)
-    row_damage.check_rows(arrays, source.rows, given, job)
+    row_rules.check_rows(arrays, source.rows, given, job)
     if schema is None:
-        layout_damage.warn_of_odd_columns(arrays, source.index, given, job)
-        text_damage.refuse_numbers_in_text({name: array for name, array in pairs if name not in trusted})
+        text_rules.refuse_numbers_in_text({name: array for name, array in pairs if name not in trusted})
     return columns, arrays
 
 

@@ -101,7 +101,7 @@ def _parsed(column: Column, array: Arrow, job: Job) -> tuple[Column, Array]:
 def _not_a_number(column: Column, text: str) -> Exception:
     spelled = spelled_number(text)
     if spelled is None:
-        cure = "Correct it, or have the reader take it as missing."
+        cure = "Correct it, or encode the column as categorical."
         if column.missing and column.mean is None:
             cure = f"It was all gaps in the schema's table, so encode that with {entry(column.name, 'categorical')}."
     else:

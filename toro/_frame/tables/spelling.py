@@ -10,7 +10,7 @@ BLANKS = frozenset({"", "nan", "NaN"})
 # Text that stands for a gap more often than for a category.
 MARKERS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null"})
 _GAPS = {text.casefold() for text in BLANKS | MARKERS} | {
-    *("none", "nat", "nil", "missing", "n.a.", "n/d", "\\n", "?", ".", "..", "-", "--", "–", "—"),
+    *("none", "nat", "nil", "missing", "unknown", "n.a.", "n/d", "\\n", "?", ".", "..", "-", "--", "–", "—"),
     *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
 }
 
@@ -21,7 +21,7 @@ _PLAIN = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)", re.ASC
 _SPELLED = re.compile(
     r"(?P<sign>[-+−]?)(?P<before>[A-Z]{0,2}[$€£¥₹]|(USD|EUR|GBP|CHF)(?=\s))?\s?(?P<inner>[-−]?)"
     r"(?P<digits>[.,]?[0-9]([0-9.,'’\s]*[0-9])?)(?P<power>[eE][-+]?[0-9]+)?"
-    r"(?P<space>\s?)(?P<after>[%‰$€£¥₹]|°?[^\W\d_]{1,12}(/[^\W\d_]{1,4})?[²³]?|°)?"
+    r"\s?(?P<after>[%‰$€£¥₹]|°?[^\W\d_]{1,12}(/[^\W\d_]{1,4})?[²³]?|°)?"
 )
 _DIGITS = {
     mark: re.compile(
@@ -37,8 +37,6 @@ class Spelled(NamedTuple):
 
     values: dict[str, float]
     unit: str
-    is_attached: bool
-    """Whether letters follow digits with no space or fraction, as they do in codes such as `12A`."""
 
 
 def is_gap(text: str) -> bool:
@@ -55,7 +53,7 @@ def spelled_number(text: str) -> Spelled | None:
     """Read thousands separators, either decimal mark, a unit, and an accountant's brackets.
 
     >>> spelled_number("(1.234,5 €)")
-    Spelled(values={',': -1234.5}, unit='€', is_attached=False)
+    Spelled(values={',': -1234.5}, unit='€')
     >>> spelled_number("1,234").values
     {'.': 1234.0, ',': 1.234}
     """
@@ -72,5 +70,4 @@ def spelled_number(text: str) -> Spelled | None:
             whole = digits["whole"].replace(digits["by"], "") if digits["by"] else digits["whole"]
             values[mark] = float(f"{sign}{whole}.{digits['part'] or 0}{match['power'] or ''}")
     before, after = match["before"] or "", match["after"] or ""
-    is_attached = after.isalpha() and not (before or match["space"]) and match["digits"].isdigit()
-    return Spelled(values, before + after, is_attached) if values else None
+    return Spelled(values, before + after) if values else None
