@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from toro._core.closed import ClosedTensor
+from toro._core.trees import replace
 from toro._tensor.base import unwrap
 from toro._tensor.methods.create.data import to_raw
 
@@ -34,6 +36,7 @@ def assert_close(
     """
     __tracebackhide__ = True
     actual, expected = unwrap(actual), unwrap(expected)
+    replace((actual, expected), ClosedTensor, ClosedTensor.refuse)
     expected = _like(expected, actual)
     torch.testing.assert_close(
         _like(actual, expected),

@@ -1,8 +1,10 @@
 """Where torch asks `isinstance(x, torch.Tensor)`: each case is loud, or pinned as the manual describes it."""
 
 import functools
+import importlib
 import io
 import pickle
+import re
 
 import pytest
 import torch
@@ -12,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import toro
 from toro import GradError, Tensor
-from toro._compat.blind_spots import APPLY_IS_NATIVE
+from toro._compat.blind_spots import BLIND_SPOTS, _renamed
+from toro._compat.native_apply import APPLY_IS_NATIVE
 
 
 class Product(torch.autograd.Function):
@@ -69,7 +72,8 @@ WAYS_TO_APPLY = {
     "through pipe": lambda x: x.pipe(Double.apply),
     "through partial": lambda x: x.pipe(functools.partial(Product.apply, torch.ones(1))),
     "on a longer expression": lambda x: Product.apply(torch.ones(1).exp(), x.relu() + (1 if x.rank else 2)),
-    "reentrant checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=True),
+    "by map": lambda x: list(map(Double.apply, [x])),
+    "by map, in a loop": lambda x: [y + 1 for y in list(map(double, [x]))],
     "Beta": lambda x: torch.distributions.Beta(x, x).rsample(),
     "Dirichlet": lambda x: torch.distributions.Dirichlet(x).rsample(),
 }
@@ -170,13 +174,17 @@ def test_a_module_with_backward_hooks_needs_through(register):
     assert fired == [1]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="a case that remains on older releases")
-def test_checkpoint_notices_a_later_change_of_its_input():
+def test_checkpoint_never_differentiates_an_input_that_changed_later():
     x = Tensor([1.0]).with_grad() * 1
-    loss = checkpoint(lambda t: (t * 2).sin(), x, use_reentrant=False)
-    x += 1
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match=r"modified by an inplace operation|x\.checkpoint\(f\)"):
+        loss = checkpoint(lambda t: (t * 2).sin(), x, use_reentrant=False)
+        x += 1
         loss.backward()
+
+
+def test_a_reentrant_checkpoint_refuses_a_tracked_tensor():
+    with pytest.raises(GradError, match=r"x\.(through|checkpoint)\("):
+        checkpoint(torch.sin, Tensor([1.0]).with_grad(), use_reentrant=True)
 
 
 @pytest.mark.parametrize("store", [lambda w: nn.ParameterList([w]), lambda w: nn.ParameterDict({"w": w})])
@@ -213,8 +221,6 @@ def test_distributed_data_parallel_refuses_an_output_that_it_cannot_follow():
 @pytest.mark.parametrize(
     "use",
     [
-        lambda w: torch.optim.SGD([w], lr=1.0),
-        nn.Parameter,
         torch.tensor,
         torch.as_tensor,
         torch.asarray,
@@ -230,13 +236,85 @@ def test_torch_itself_refuses_a_tracked_tensor_where_it_needs_a_real_one(use):
         use(Tensor([1.0, 2.0]).with_grad())
 
 
-# The cases that remain silent. docs/interop.md lists each.
+def test_a_plain_module_refuses_a_tracked_leaf_and_stays_as_it_was():
+    model = nn.Linear(1, 1)
+    with pytest.raises(GradError, match=r"neither trained nor saved.*toro\.Module"):
+        model.w = Tensor([1.0]).with_grad()
+    assert not hasattr(model, "w")
 
 
-def test_remains_a_tensor_on_a_module_is_not_saved_moved_or_trained():
-    model = nn.Module()
-    model.w = Tensor([1.0]).with_grad()
-    assert (model.state_dict(), list(model.parameters()), model.double().w.dtype) == ({}, [], torch.float32)
+def test_a_plain_module_keeps_constants_activations_and_its_own_parameters():
+    class Keeps(nn.Linear):
+        def forward(self, x):
+            self.given, self.made = x, x * 2
+            return x
+
+    model, x = Keeps(1, 1), Tensor([3.0]).with_grad()
+    model.constant, model.alias = Tensor([1.0]), Tensor(model.weight)
+    model(x)
+    assert (model.given is x, model.made.item(), list(model.state_dict())) == (True, 6, ["weight", "bias"])
+
+
+def test_a_tensor_given_as_a_buffer_is_stored_plain():
+    norm = nn.BatchNorm1d(1)
+    norm.running_mean = Tensor([2.0])
+    norm.register_buffer("extra", Tensor([3.0]))
+    state = norm.double().state_dict()
+    assert {type(value) for value in state.values()} == {torch.Tensor}
+    assert (state["running_mean"].item(), state["extra"].dtype) == (2, torch.float64)
+
+
+def _assign_grad(w):
+    nn.Parameter(torch.ones(1, 1)).grad = w
+
+
+def _assign_data(w):
+    nn.Parameter(torch.ones(1, 1)).data = w
+
+
+def _assign_weight(w):
+    nn.Linear(1, 1).weight = w
+
+
+def _load_state(w):
+    optimizer = torch.optim.Adam([nn.Parameter(torch.ones(1, 1))])
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: {"exp_avg": w}}})
+
+
+REFUSED_WITH_A_CURE = {
+    nn.Parameter: r"nn\.Parameter\(x\.raw\)",
+    _assign_grad: r"Assign x\.raw",
+    _assign_data: r"Assign x\.raw",
+    _assign_weight: r"nn\.Parameter\(x\.raw\)",
+    _load_state: r"toro\.unwrap\(state\)",
+    lambda w: nn.Module().register_parameter("w", w): r"nn\.Parameter\(x\.raw\)",
+    lambda w: nn.Linear(1, 1, bias=False).load_state_dict({"weight": w}, assign=True): r"toro\.unwrap\(state",
+    lambda w: torch.optim.SGD([w], lr=1.0): r"toro\.parameters\(",
+    lambda w: torch.optim.SGD(w, lr=1.0): r"toro\.parameters\(",
+    lambda w: nn.MultiheadAttention(1, 1)(w.raw, w.raw, w.raw, attn_mask=w): r"x\.through\(module",
+}
+
+
+@pytest.mark.parametrize(("use", "cure"), REFUSED_WITH_A_CURE.items())
+def test_where_torch_needs_its_own_tensor_the_error_gives_the_cure(use, cure):
+    with pytest.raises(RuntimeError, match=cure):
+        use(Tensor([[1.0]]))
+
+
+@pytest.mark.parametrize("module", BLIND_SPOTS)
+def test_each_guarded_function_is_in_this_torch(module):
+    assert _renamed(importlib.import_module(module).__name__) == ""
+
+
+def test_a_guard_whose_function_was_renamed_refuses_and_names_the_version(monkeypatch):
+    spots = BLIND_SPOTS["torch.amp.grad_scaler"]
+    monkeypatch.setitem(BLIND_SPOTS, "torch.amp.grad_scaler", {"gone": spots["scale"]})
+    monkeypatch.setattr("toro._compat.blind_spots._renamed", _renamed.__wrapped__)
+    with pytest.raises(toro.ToroError, match=re.escape(torch.__version__)):
+        torch.amp.GradScaler("cpu").scale(Tensor(1.0))
+
+
+# The cases that docs/interop.md leaves to the user.
 
 
 def test_remains_code_that_asks_is_tensor_passes_a_tensor_over():
@@ -253,12 +331,3 @@ def test_remains_torch_save_writes_a_file_that_needs_toro():
     torch.save({"w": Tensor([1.0])}, file)
     with pytest.raises(pickle.UnpicklingError, match=r"toro\.Tensor"):
         torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
-def test_remains_newer_torch_hides_a_function_that_no_name_leads_to():
-    x = Tensor([1.0]).with_grad()
-    if APPLY_IS_NATIVE:
-        assert not next(map(Double.apply, [x])).requires_grad
-    else:
-        with pytest.raises(GradError):
-            next(map(Double.apply, [x]))

@@ -1,76 +1,213 @@
-"""The places where torch would pass a Tensor over in silence, and how to spot them from a frame."""
+"""The places where torch would pass a Tensor over in silence, or refuse it without saying why.
+
+`isinstance(x, torch.Tensor)` reads `x.__class__` before it answers no. That is the one moment at which a
+Tensor learns that torch is about to pass it over, so that property looks at who is asking.
+"""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
-from collections.abc import Sequence
-from types import FrameType
-from typing import Any, Final
+import traceback
+import weakref
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, Final, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
-from toro._compat.callers import callee, loaded_so_far, module_of
-
-# From torch 2.14, `Function.apply` is written in C, and leaves no frame of its own.
-APPLY_IS_NATIVE: Final = inspect.isbuiltin(torch.autograd.Function.apply)
-
-# The places where torch asks `isinstance(x, torch.Tensor)` and, on a no, carries on wrongly
-# or fails without saying why.
-BLIND_SPOTS: Final = {
-    ("torch.autograd.function", "apply"): "Function.apply",
-    ("torch._functorch.autograd_function", "custom_function_call_grad"): "Function.apply",
-    ("torch.nn.utils.clip_grad", "clip_grad_norm_"): "clipping",
-    ("torch.nn.utils.clip_grad", "clip_grad_value_"): "clipping",
-    ("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"): "clipping",
-    ("torch.utils._foreach_utils", "_group_tensors_by_device_and_dtype"): "a list of parameters",
-    ("torch.utils.hooks", "_apply_on_tensors"): "backward hooks",
-    ("torch.nn.modules.container", "__setitem__"): "parameter container",
-    ("torch.nn.parallel.scatter_gather", "scatter_map"): "DataParallel",
-    ("torch.nn.parallel.distributed", "_find_tensors"): "DistributedDataParallel",
-    ("torch.amp.grad_scaler", "scale"): "GradScaler",
-    ("torch.optim.optimizer", "_cast"): "optimizer state",
-    ("torch.nn.functional", "_none_or_dtype"): "attention mask",
-    ("torch.utils.checkpoint", "save_inputs"): "checkpoint saves",
-    ("torch.utils.checkpoint", "get_inputs"): "checkpoint restores",
-}
-_SPOT_MODULES: Final = frozenset(module for module, _ in BLIND_SPOTS)
+from toro._compat.autograd import version
+from toro._compat.bytecode import assigned_attribute
+from toro._compat.callers import module_of
+from toro._compat.compiler import prepare_tracer
+from toro._compat.missing import unsupported
+from toro._compat.native_apply import APPLY_IS_NATIVE, calls_native_apply
 
 
-def blind_spot(frame: FrameType) -> tuple[str, FrameType] | None:
-    """The blind spot that `frame` is in, if any, and the frame that holds its variables."""
-    module = module_of(frame)
-    if module in _SPOT_MODULES:
-        # Before Python 3.12, a comprehension has a frame of its own.
-        if frame.f_code.co_name == "<listcomp>" and frame.f_back is not None:
-            frame = frame.f_back
-        if spot := BLIND_SPOTS.get((module, frame.f_code.co_name)):
-            return spot, frame
-    if APPLY_IS_NATIVE and torch.is_grad_enabled() and _calls_native_apply(frame):
-        return "Function.apply", frame
-    return None
+class Spot(NamedTuple):
+    """What torch was doing, what would go wrong and its cure, and whether it would for this Tensor."""
+
+    name: str
+    harm: str
+    applies: Callable[[Any, FrameType], bool] = lambda tensor, frame: True
 
 
-def _calls_native_apply(frame: FrameType) -> bool:
-    compiler = sys.modules.get("torch._dynamo.utils")
-    if compiler and frame.f_code in getattr(compiler, "orig_code_map", ()):
-        # At a graph break the compiler shuffles the stack past telling, but it loads little besides the callee.
-        return any(name == "apply" or _is_native_apply(value) for name, value in loaded_so_far(frame))
-    function, name = callee(frame)
-    return name == "apply" if function is None else _is_native_apply(function)
+def _is_tracked(value: Any, frame: FrameType) -> bool:
+    raw = value if issubclass(type(value), torch.Tensor) else getattr(value, "raw", None)
+    if not isinstance(raw, torch.Tensor):
+        return False
+    return (raw.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(raw).tangent is not None
 
 
-def _is_native_apply(function: Any) -> bool:
-    while type(function) in (functools.partial, staticmethod):
-        function = function.func if type(function) is functools.partial else function.__func__
-    kind = type(function).__name__
-    return kind in ("builtin_function_or_method", "classmethod_descriptor") and function.__name__ == "apply"
-
-
-def apply_arguments(frame: FrameType) -> Sequence[Any] | None:
-    """The arguments of the `Function.apply` that `frame` is in, or `None` where they cannot be seen."""
+def _has_a_gradient_at_stake(tensor: Any, frame: FrameType) -> bool:
+    # An untracked Tensor does harm too: the result is then a Tensor, unlinked from the tracked arguments.
     if APPLY_IS_NATIVE or frame.f_code.co_name != "apply":
+        return True
+    return any(_is_tracked(argument, frame) for argument in frame.f_locals["args"])
+
+
+def _is_a_lost_parameter(tensor: Any, frame: FrameType) -> bool:
+    raw, module = tensor.raw, frame.f_locals["self"]
+    if not (raw.requires_grad and raw.is_leaf) or "_parameters" not in vars(module):
+        return False
+    # A tracked input that a module or a hook keeps is an activation.
+    calls = [call.f_locals for call, _ in traceback.walk_stack(frame) if call.f_code.co_name == "_call_impl"]
+    inputs = [value for call in calls for value in (*call["args"], *call["kwargs"].values())]
+    known = [*inputs, *module.parameters()]
+    return frame.f_locals["name"] not in module._buffers and not any(x is raw or x is tensor for x in known)
+
+
+def _replaces_a_parameter(tensor: Any, frame: FrameType) -> bool:
+    caller = frame.f_back
+    if caller is None or module_of(caller) != "torch.nn.modules.module":
+        return False
+    if caller.f_code.co_name == "__setattr__":
+        return caller.f_locals["name"] in (caller.f_locals["params"] or ())
+    return caller.f_code.co_name == "register_parameter"
+
+
+# For each running checkpoint, the versions that its Tensor inputs had.
+_versions: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
+
+
+def _has_changed(tensor: Any, frame: FrameType) -> bool:
+    now = version(tensor.raw)
+    return _versions.setdefault(frame.f_locals["self"], {}).setdefault(id(tensor), now) != now
+
+
+_THROUGH = "Call it with x.through(module)"
+_APPLY = Spot(
+    "Function.apply",
+    "a custom autograd.Function cannot see into a Tensor, so a gradient would be lost. Give it plain tensors"
+    " with x.through(MyFunction.apply), or x.through(f) for the module or function that uses it, and return"
+    " plain tensors from its forward",
+    _has_a_gradient_at_stake,
+)
+_CLIPPING = Spot(
+    "clipping",
+    "torch would clip the rows of a lone Tensor, which have no gradients. Pass toro.parameters(x)",
+    lambda tensor, frame: frame.f_locals.get("parameters") is tensor,
+)
+_CHANGED_INPUT = Spot(
+    "checkpoint",
+    "this input has since been modified by an inplace operation, so the gradient would be wrong."
+    " Change a copy instead",
+    _has_changed,
+)
+_UNCHECKED_INPUT = Spot(
+    "checkpoint", "before torch 2.13, it would miss a later change of this input. Write x.checkpoint(f)"
+)
+_ASSIGNMENT = Spot("assignment", "the .grad or .data of a torch tensor takes no Tensor. Assign x.raw")
+
+# By module, and then by function. `None` stands for the whole module.
+BLIND_SPOTS: Final[dict[str, dict[str | None, Spot]]] = {
+    "torch.autograd.function": {} if APPLY_IS_NATIVE else {"apply": _APPLY},
+    "torch._functorch.autograd_function": {"custom_function_call_grad": _APPLY},
+    "torch.nn.utils.clip_grad": dict.fromkeys(
+        ["clip_grad_norm_", "clip_grad_value_", "_clip_grads_with_norm_"], _CLIPPING
+    ),
+    "torch.utils._foreach_utils": {
+        "_group_tensors_by_device_and_dtype": Spot(
+            "a list of parameters", "torch takes only its own tensors here. Pass toro.parameters([...])"
+        )
+    },
+    "torch.utils.hooks": {
+        "_apply_on_tensors": Spot(
+            "backward hooks", f"a module's backward hooks never fire for a Tensor. {_THROUGH}", _is_tracked
+        )
+    },
+    "torch.nn.modules.module": {
+        "__setattr__": Spot(
+            "nn.Module",
+            "a tracked Tensor would be stored, but neither trained nor saved. Subclass toro.Module, or assign"
+            " nn.Parameter(x.raw)",
+            _is_a_lost_parameter,
+        )
+    },
+    "torch.nn.parameter": {
+        "__instancecheck__": Spot(
+            "nn.Module",
+            "a parameter of a plain module cannot be a Tensor. Subclass toro.Module, or give nn.Parameter(x.raw)",
+            _replaces_a_parameter,
+        )
+    },
+    "torch.nn.modules.container": {
+        "__setitem__": Spot(
+            "parameter container", "a Tensor would be stored, but neither trained nor saved. Store x.raw"
+        )
+    },
+    "torch.nn.parallel.scatter_gather": {
+        "scatter_map": Spot(
+            "DataParallel", f"each device would get the whole Tensor, not a share. {_THROUGH}"
+        )
+    },
+    "torch.nn.parallel.distributed": {
+        "_find_tensors": Spot(
+            "DistributedDataParallel", f"it cannot follow a Tensor to the parameters. {_THROUGH}", _is_tracked
+        )
+    },
+    "torch.amp.grad_scaler": {
+        "scale": Spot(
+            "GradScaler",
+            "it would take a Tensor for a list of losses. Write loss.minimize(optimizer, scaler=scaler), or"
+            " loss.through(scaler.scale)",
+        )
+    },
+    "torch.optim.optimizer": {
+        "_cast": Spot(
+            "optimizer state", "an optimizer holds only torch's own tensors. Load toro.unwrap(state)"
+        ),
+        "add_param_group": Spot(
+            "optimizer", "it takes only torch's own tensors. Pass toro.parameters([...])"
+        ),
+    },
+    "torch.nn.functional": {
+        "_none_or_dtype": Spot(
+            "attention mask",
+            "torch's attention modules take only their own tensors as masks. Call the module with"
+            " x.through(module, ...), which unwraps every argument",
+        )
+    },
+    "torch.utils.checkpoint": (
+        dict.fromkeys(["save_inputs", "get_inputs"], _CHANGED_INPUT)
+        if torch.__version__ >= "2.13"
+        else {None: _UNCHECKED_INPUT}
+    ),
+}
+
+
+def blind_spot(tensor: Any) -> Spot | None:
+    """Where the code that asks for the class of `tensor` is, if it is about to mishandle it."""
+    frame = sys._getframe(1).f_back
+    if frame is None:
         return None
-    # Up to torch 2.10, checkpointing holds its inputs in a Function that no gradient passes through.
-    return () if frame.f_locals["cls"].__name__ == "_NoopSaveInputs" else frame.f_locals["args"]
+    module = frame.f_globals.get("__name__") or ""
+    if spots := BLIND_SPOTS.get(module):
+        if renamed := _renamed(module):
+            raise unsupported(f"Giving a Tensor to {module}", renamed)
+        # Before Python 3.12, a comprehension has a frame of its own.
+        owner = frame.f_back if frame.f_code.co_name == "<listcomp>" and frame.f_back else frame
+        if spot := spots.get(owner.f_code.co_name) or spots.get(None):
+            return spot if spot.applies(tensor, owner) else None
+    elif module.startswith("torch._dynamo."):
+        prepare_tracer(type(tensor))
+    if assigned_attribute(frame) in ("grad", "data"):
+        return _ASSIGNMENT
+    return _APPLY if APPLY_IS_NATIVE and torch.is_grad_enabled() and calls_native_apply(frame) else None
+
+
+@functools.cache
+def _renamed(module: str) -> str:
+    """The guarded functions that `module` no longer has. Their guards would be dead, in silence."""
+    loader: Any = sys.modules[module].__loader__
+    codes = [loader.get_code(module)]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    names = {code.co_name for code in codes}
+    return ", ".join(name for name in BLIND_SPOTS[module] if name and name not in names)
+
+
+def refuse_as_parameter(wrapper: type, refuse: Callable[[Any, Any], None]) -> None:
+    """Have `nn.Parameter(tensor)` call `refuse`, where it would fail to set a private attribute."""
+    wrapper._is_param = property(None, refuse)  # type: ignore[attr-defined]

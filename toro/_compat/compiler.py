@@ -7,17 +7,17 @@ import operator
 import sys
 import traceback
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, Final, TypeVar
 
 import torch
 
-from toro._compat.callers import module_of
+from toro._compat.missing import needs_torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
 _Object = TypeVar("_Object")
+
+# The private names that were not there at import. Eager code does without them.
+_missing: list[AttributeError] = []
 
 
 def _new_in_python(cls: type[_Object]) -> _Object:
@@ -30,10 +30,16 @@ new: Final = object.__new__ if torch.__version__ >= "2.13" else _new_in_python
 
 
 def never_compiled_alone(f: _Function) -> _Function:
-    """Keep torch.compile from compiling `f` by itself when eager code calls it. It may still be inlined."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(f.__code__, frames._FrameExecStrategy(skip, skip))
+    """Keep torch.compile from compiling `f` by itself when eager code calls it. It may still be inlined.
+
+    After a graph break, a guard that was compiled would see no caller, and let a gradient be lost.
+    """
+    try:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(f.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError as error:
+        _missing.append(error)
     return f
 
 
@@ -48,7 +54,8 @@ def swapped_operator() -> str | None:
     """The method of the operator that torch.compile is tracing, if it has swapped the operands.
 
     For `wrapper @ raw` or `wrapper -= raw`, it hands `__torch_function__` the plain tensor first, with a
-    function that does not make up for that. Only its own frame still knows what the user wrote.
+    function that does not make up for that. Only its own frame still knows what the user wrote, and
+    without it `raw @ wrapper` would be computed.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "dispatch_torch_function" and (caller := frame.f_back):
@@ -59,18 +66,16 @@ def swapped_operator() -> str | None:
     return None
 
 
-def is_tracer(frame: FrameType) -> bool:
-    """Whether `frame` is torch.compile's tracer, which asks for the class of each object that it meets."""
-    return module_of(frame).startswith("torch._dynamo.")
-
-
 @functools.cache
-def enter_operators(wrapper: type) -> None:
+@needs_torch("Compiling code that uses a Tensor")
+def prepare_tracer(wrapper: type) -> None:
     """Enter `wrapper` in the tracer's tables of operators, for those that it would not hand to the class.
 
     The tracer takes `wrapper == n` for plain `False` once `n` is a number that may vary, and fails at `<`.
     Before torch 2.14 it cannot follow `@` or `~`. Nothing changes for operands of other classes.
     """
+    if _missing:
+        raise _missing[0]
     from torch._dynamo import variables
     from torch._dynamo.variables.base import VariableTracker
 

@@ -14,17 +14,21 @@ import torch
 
 from toro._compat.callers import module_of
 from toro._compat.fusion import QuietFakes
+from toro._compat.missing import needs_torch
 
 _Subclass = TypeVar("_Subclass", bound=torch.Tensor)
 _numbers = itertools.count()
+_for_graphs = needs_torch("A symbolic graph")
 
 
+@_for_graphs
 def hollow(cls: type[_Subclass], shape: list[int], dtype: torch.dtype, device: torch.device) -> _Subclass:
     """An instance of `cls` without memory."""
     make: Any = torch.Tensor._make_wrapper_subclass
     return make(cls, shape, dtype=dtype, device=device)  # type: ignore[no-any-return]
 
 
+@_for_graphs
 def in_custom_function() -> bool:
     """Whether the `forward` of an `autograd.Function` is running."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -48,6 +52,7 @@ def new_symbol() -> Any:
     return sympy.Symbol(f"n{next(_numbers)}", integer=True, nonnegative=True)
 
 
+@_for_graphs
 def floor_division(a: Any, b: Any) -> Any:
     """`a // b` in the form that torch's shape arithmetic understands."""
     from torch.utils._sympy.functions import FloorDiv
@@ -63,6 +68,7 @@ def typical(formula: Any) -> Any:
 class Sandbox:
     """Fake tensors, with sizes that have no example value. What an operation learns of a size stays in here."""
 
+    @_for_graphs
     def __init__(self) -> None:
         from torch._subclasses.fake_tensor import FakeTensorMode
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -118,6 +124,7 @@ class Sandbox:
         )
 
 
+@_for_graphs
 def without_assumptions() -> contextlib.AbstractContextManager[Any]:
     """A block in which tracing draws as few conclusions as it can from the example sizes."""
     from torch.fx.experimental import _config
@@ -125,6 +132,7 @@ def without_assumptions() -> contextlib.AbstractContextManager[Any]:
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined,no-any-return]
 
 
+@_for_graphs
 def is_about_values(error: Exception) -> bool:
     """Whether a fake kernel gave up for want of values or of an implementation, and found no mistake."""
     from torch._subclasses import fake_tensor

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import logging
-import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from types import CodeType
 from typing import Any
 
 import torch
 
 from toro._compat.callers import module_of
+from toro._compat.missing import needs_torch
 
 _FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
@@ -33,6 +31,7 @@ class QuietFakes(logging.Filter):
         _FAKE_LOG.removeFilter(self)
 
 
+@needs_torch("Fusion")
 def is_compilers(error: Exception) -> bool:
     """Whether torch.compile raised `error` while it traced or compiled, and so before any of it ran."""
     from torch._dynamo import exc
@@ -42,6 +41,7 @@ def is_compilers(error: Exception) -> bool:
     return isinstance(error, kinds) or "torch._dynamo.convert_frame" in modules
 
 
+@needs_torch("Fusion")
 def missing_cpp_compiler() -> str | None:
     """Why the default backend cannot compile for the CPU, if it cannot."""
     from torch._inductor import config, cpp_builder
@@ -54,34 +54,7 @@ def missing_cpp_compiler() -> str | None:
     return None
 
 
-class _History(dict[str, Any]):
-    """What the compiler has seen of each input. Those whose names match count as having changed already."""
-
-    patterns: list[str]
-
-    def __missing__(self, name: str) -> Any:
-        from torch._dynamo import pgo
-
-        seen = self[name] = pgo.FrameStateSizeEntry()
-        if any(re.match(pattern, name) for pattern in self.patterns):
-            seen.scalar = pgo.auto_dynamic
-        return seen
-
-
-def varying_numbers(code: CodeType, patterns: list[str]) -> contextlib.AbstractContextManager[Any]:
-    """A block in which `code` compiles with the numbers at these names as inputs, and not as constants."""
-    from torch._dynamo import pgo
-
-    if not patterns:
-        return contextlib.nullcontext()
-    # The setting covers ints, and the history floats.
-    history = _History()
-    history.patterns = patterns
-    pgo.get_code_state()[pgo.CodeId.make(code)].automatic_dynamic = history  # type: ignore[assignment]
-    config: Any = torch.compiler.config
-    return config.patch(dynamic_sources=",".join(filter(None, [config.dynamic_sources, *patterns])))  # type: ignore[no-any-return]
-
-
+@needs_torch("Fusion")
 def forget_fixed_floats() -> Callable[[], None]:
     """Keep earlier compilations from fixing the floats of the next. Calling the result ends that.
 
@@ -99,6 +72,7 @@ def _graph_cache_switch() -> Callable[[], Callable[[], None]]:
     return config._make_closure_patcher(enable_autograd_cache=False)  # type: ignore[no-any-return]
 
 
+@needs_torch("Fusion")
 def is_past_the_limit(error: Exception) -> bool:
     """Whether `error` is the refusal to compile one function yet again."""
     return isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit)
@@ -112,6 +86,7 @@ def without_guards_on_methods(guards: Sequence[Any]) -> list[bool]:
     ]
 
 
+@needs_torch("Fusing a graph")
 def let_vary(tensor: torch.Tensor, axis: int) -> None:
     """Ask the compiler for code that takes any size on this axis of this very object."""
     torch._dynamo.maybe_mark_dynamic(tensor, axis)

@@ -1,7 +1,50 @@
-"""The registries that torch and einops keep for other tensor types."""
+"""The private registries that torch and einops keep for other tensor types.
 
-from einops._backends import TorchBackend as EinopsTorchBackend
+Where one has moved, the library that owns it refuses a Tensor as a type that it does not know.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
 from torch.utils import _pytree as pytree
-from torch.utils.data._utils.collate import default_collate_fn_map
 
-__all__ = ["EinopsTorchBackend", "default_collate_fn_map", "pytree"]
+__all__ = ["pytree"]
+
+# einops finds its backends among the subclasses of a class, which holds them only weakly.
+_einops_backends: list[type] = []
+
+
+def enter_in_pytree(wrapper: type, wrap: Callable[[Any], Any]) -> None:
+    with contextlib.suppress(AttributeError):
+        pytree.register_pytree_node(
+            wrapper,
+            lambda tensor: ([tensor.raw], None),
+            lambda leaves, _: wrap(*leaves),
+            serialized_type_name="toro.Tensor",
+            flatten_with_keys_fn=lambda tensor: ([(pytree.GetAttrKey("raw"), tensor.raw)], None),
+        )
+
+
+def enter_in_collation(wrapper: type, collate: Callable[[list[Any]], Any]) -> None:
+    with contextlib.suppress(ImportError):
+        from torch.utils.data._utils.collate import default_collate_fn_map
+
+        default_collate_fn_map[wrapper] = lambda batch, collate_fn_map=None: collate(batch)
+
+
+def enter_in_einops(wrapper: type) -> None:
+    with contextlib.suppress(ImportError):
+        from einops._backends import TorchBackend
+
+        class Backend(TorchBackend):
+            """einops' backend for torch needs only methods that a Tensor has."""
+
+            framework_name = "toro"
+
+            def is_appropriate_type(self, tensor: Any) -> bool:
+                return isinstance(tensor, wrapper)
+
+        _einops_backends.append(Backend)

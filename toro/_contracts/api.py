@@ -1,16 +1,16 @@
-"""The public functions. Each imports its machinery on first use, to keep `import toro` quick."""
+"""The public functions."""
 
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
+from toro._compat.callers import names_around_the_caller
+from toro._contracts.batches import columns_of
+from toro._contracts.decorating import decorate
+from toro._contracts.description import RecordDescription
 from toro._tensor.aliases import Number
-
-if TYPE_CHECKING:
-    from toro._contracts.description import RecordDescription
 
 _Target = TypeVar("_Target")
 
@@ -35,9 +35,7 @@ def checked(target: _Target) -> _Target:
     """
     if os.environ.get("TORO_CHECKED", "").lower() in ("0", "false", "no", "off"):
         return target
-    from toro._contracts.decorating import decorate
-
-    return cast("_Target", decorate(target, sys._getframe(1)))
+    return cast("_Target", decorate(target, names_around_the_caller()))
 
 
 def collate(records: Iterable[Any], pad: Number | Mapping[Any, Number] | None = None) -> dict[Any, Any]:
@@ -56,8 +54,6 @@ def collate(records: Iterable[Any], pad: Number | Mapping[Any, Number] | None = 
     >>> batch["ids"].tolist(), batch["text"]
     ([[1, 2], [3, 0]], ['a', 'b'])
     """
-    from toro._contracts.batches import columns_of
-
     return columns_of(records, pad)
 
 
@@ -71,6 +67,4 @@ def describe_record(record: Any) -> RecordDescription:
     label  int     7
     dict: 2 fields, 768 bytes in tensors
     """
-    from toro._contracts.description import RecordDescription
-
     return RecordDescription(record)

@@ -40,7 +40,7 @@ class RecordDescription(Table):
         raw = value.raw if isinstance(value, Base) else value
         parts: list[tuple[str, Any]] = []
         shown = 0
-        if issubclass(type(raw), torch.Tensor):
+        if isinstance(raw, torch.Tensor):
             text = describe(raw) + (", tracked" if raw.requires_grad else "")
             is_dense = raw.layout is torch.strided
             text += "" if is_dense else f", {str(raw.layout).removeprefix('torch.')}"

@@ -13,10 +13,11 @@ from einops import EinopsError
 from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 from toro._compat.callers import module_of
-from toro._compat.registries import pytree
 from toro._core import devices
+from toro._core.closed import ClosedTensor
 from toro._core.errors import ToroError, blend
 from toro._core.operations import name_of
+from toro._core.trees import replace
 from toro._explain.call import Failure
 from toro._explain.diagnosis import diagnose
 from toro._explain.kinds import kind_of
@@ -51,6 +52,7 @@ def explain(
     if is_foreign(error):
         return error
     arguments = [*args, *(kwargs or {}).values()]
+    replace(arguments, ClosedTensor, ClosedTensor.refuse)
     failure = Failure(name_of(fn), args, kwargs or {}, tensors_in(arguments), str(error).strip())
     name = name or _operation(fn)
     prefix = f"{name}: {failure.operands}{': ' if failure.tensors else ''}"
@@ -83,14 +85,15 @@ def _came_wrapped(raw: torch.Tensor) -> bool:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if not module_of(frame).startswith("toro."):
             break
-        values = pytree.tree_leaves(dict(frame.f_locals), is_leaf=_is_wrapper)
-        if any(_is_wrapper(value) and value.raw is raw for value in values):
+        values = list(frame.f_locals.values())
+        values += [item for value in values if type(value) in (list, tuple, dict) for item in _items(value)]
+        if any(type(value).__module__ == "toro" and getattr(value, "raw", None) is raw for value in values):
             return True
     return False
 
 
-def _is_wrapper(value: Any) -> bool:
-    return type(value).__module__ == "toro"
+def _items(container: Any) -> Any:
+    return container.values() if type(container) is dict else container
 
 
 def _operation(fn: Any) -> str:

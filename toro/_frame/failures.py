@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from toro._core.errors import DTypeError, IndexingError, ShapeError, ToroError, blend
+from toro._core.messages import listing, nearest
 
 
 def bad_key(message: str) -> ToroError:
@@ -34,8 +35,6 @@ def bad_column(name: str, fault: str) -> ToroError:
 
 
 def no_such_column(operation: str, name: object, names: Collection[str]) -> ToroError:
-    from toro._core.messages import listing
-
     return bad_key(
         f"{operation}: there is no column {name!r}.{suggestion(str(name), names)}"
         f" There are: {listing(names) or 'none'}."
@@ -44,8 +43,6 @@ def no_such_column(operation: str, name: object, names: Collection[str]) -> Toro
 
 def suggestion(name: str, names: Collection[str]) -> str:
     """A sentence that offers the nearest of `names`, or nothing."""
-    from toro._core.messages import nearest
-
     folded = {other.strip().casefold(): other for other in names}
     guess = nearest(name.strip().casefold(), folded)
     return "" if guess is None else f" Did you mean {folded[guess]!r}?"

@@ -1,28 +1,31 @@
-"""The container. What is not needed to select rows is imported on first use, to keep `import toro` quick."""
+"""The container."""
 
 from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 
-from toro._compat.registries import default_collate_fn_map
+from toro._compat.registries import enter_in_collation
 from toro._core.devices import DeviceLike
 from toro._frame import ragged
+from toro._frame.columns import block_of, locate, select
+from toro._frame.display import FrameTable
 from toro._frame.failures import bad_value
+from toro._frame.files import load, save
+from toro._frame.joining import cat, equal
+from toro._frame.matrix import to_matrix
 from toro._frame.ragged import Ragged
 from toro._frame.rows import as_batch_size, batch_rows, dense_run, resolve, shuffled, take
+from toro._frame.schema import Schema
 from toro._frame.stypes import stype
 from toro._frame.validation import validate
 from toro._storage.aliases import PathLike, Source
 from toro._tensor.aliases import TensorLike
 from toro._tensor.base import wrap_one
 from toro._tensor.tensor import Tensor
-
-if TYPE_CHECKING:
-    from toro._frame.schema import Schema
 
 _WRAPPED = frozenset({Tensor, Ragged, type(None)})
 
@@ -92,22 +95,16 @@ class TensorFrame:
 
     def to_tensor(self) -> Tensor:
         """One matrix for a model: numbers standardised, gaps filled and categories one-hot, by the schema."""
-        from toro._frame.matrix import to_matrix
-
         return wrap_one(to_matrix(self))
 
     def save(self, path: PathLike) -> TensorFrame:
         """Write the tensors and the schema to one `.safetensors` file, as safely as `toro.save` does."""
-        from toro._frame.files import save
-
         save(self, path)
         return self
 
     @classmethod
     def load(cls, source: Source, device: DeviceLike | None = None) -> TensorFrame:
         """Read what `save` wrote, from any source that `toro.load` takes, and verify its checksums."""
-        from toro._frame.files import load
-
         frame = load(source, cls)
         return frame if device is None else frame.to(device)
 
@@ -157,16 +154,12 @@ class TensorFrame:
 
     def get_col_feat(self, name: str, *, return_stype: bool = False) -> Any:
         """One column as `[rows, 1, *]`, or with `return_stype` the pair of that and its semantic type."""
-        from toro._frame.columns import block_of, locate
-
         kind, place = locate(self.schema, name)
         feat = block_of(self, kind, [place])
         return (feat, kind) if return_stype else feat
 
     def select(self, names: str | Iterable[str]) -> TensorFrame:
         """A frame of these columns, in this order, and the target."""
-        from toro._frame.columns import select
-
         return select(self, names)
 
     def split(self, fraction: float, seed: int | None = None) -> tuple[TensorFrame, TensorFrame]:
@@ -184,14 +177,10 @@ class TensorFrame:
     @classmethod
     def cat(cls, frames: Iterable[TensorFrame]) -> TensorFrame:
         """The rows of all `frames`, whose columns and vocabularies must agree."""
-        from toro._frame.joining import cat
-
         return cat(frames, TensorFrame)
 
     def equal(self, other: object) -> bool:
         """Whether names, the meaning of codes, dtypes and values are exactly the same. NaN equals NaN."""
-        from toro._frame.joining import equal
-
         return isinstance(other, TensorFrame) and equal(self, other)
 
     def to(self, device: DeviceLike, non_blocking: bool = False) -> TensorFrame:
@@ -269,18 +258,14 @@ class TensorFrame:
         return self._like(self.schema, dict(self.feat_dict), self.y, len(self))
 
     def __repr__(self) -> str:
-        from toro._frame.display import FrameTable
-
         return repr(FrameTable(self))
 
     def _repr_html_(self) -> str:
-        from toro._frame.display import FrameTable
-
         return FrameTable(self)._repr_html_()
 
 
-def _collate(batch: Any, *, collate_fn_map: Any = None) -> TensorFrame:
+def _collate(batch: Any) -> TensorFrame:
     return batch if isinstance(batch, TensorFrame) else TensorFrame.cat(batch)
 
 
-default_collate_fn_map[TensorFrame] = _collate
+enter_in_collation(TensorFrame, _collate)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from toro._frame.failures import no_such_column
+from toro._frame.schema_table import SchemaTable
 from toro._frame.stypes import stype, target_stype
 
 if TYPE_CHECKING:
@@ -88,11 +89,7 @@ class Schema(Mapping[str, Column]):
         return self is other or vars(self) == vars(other)
 
     def __repr__(self) -> str:
-        from toro._frame.display import SchemaTable
-
         return repr(SchemaTable(self))
 
     def _repr_html_(self) -> str:
-        from toro._frame.display import SchemaTable
-
         return SchemaTable(self)._repr_html_()

@@ -23,6 +23,7 @@ REFUSED = set(
     to_sparse to_sparse_coo to_sparse_csr to_sparse_csc to_sparse_bsr to_sparse_bsc sparse_dim dense_dim
     one_hot lstsq histogramdd tensor_split addbmm_""".split()
 )
+NEED_KNOWN_SIZES = REFUSED
 
 
 def _copies(call):
@@ -78,7 +79,7 @@ def sweep(method, calls, reference, values):
         warnings.simplefilter("ignore")
         for call in filter(_is_dense, calls):
             assert check(method, call, reference, values, False) is not False or method in REFUSED
-            check(method, call, reference, values, True)
+            assert check(method, call, reference, values, True) is not False or method in NEED_KNOWN_SIZES
 
 
 @pytest.mark.parametrize(("method", "op"), list(database.cases()), ids=lambda x: getattr(x, "full_name", x))

@@ -3,6 +3,7 @@ import operator
 import pickle
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,7 +16,6 @@ PROTOCOLS = {
     "int": int,
     "float": float,
     "complex": complex,
-    "index": operator.index,
     "format": lambda t: f"{t:.2f}",
     "iter": lambda t: [row.tolist() for row in t],
     "reversed": lambda t: reversed(t).tolist(),
@@ -36,6 +36,19 @@ def test_protocol_works_or_fails_as_in_torch(name, raw):
     else:
         result = PROTOCOLS[name](Tensor(raw))
         assert (result, type(result)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize("values", [[3], [[3]], True, [False], 3.0, [1, 2]])
+def test_only_a_0d_integer_is_an_index(values):
+    assert operator.index(Tensor(3)) == 3
+    with pytest.raises(TypeError, match="index"):
+        operator.index(Tensor(values))
+
+
+@pytest.mark.parametrize("index", [[False], [True], True, False, [0], [[0]], 0])
+def test_an_array_takes_a_tensor_of_one_element_as_it_takes_an_array(index):
+    array = np.array([7])
+    assert array[Tensor(index)].tolist() == array[np.array(index)].tolist()
 
 
 def test_rows_are_tensors_that_keep_the_gradient():

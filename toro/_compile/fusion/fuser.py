@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import re
 import sys
-import traceback
 import warnings
 from collections.abc import Callable
 from types import FunctionType
@@ -16,14 +15,13 @@ import numpy as np
 import torch
 
 from toro._compat.autograd import in_transform
-from toro._compat.callers import module_of
+from toro._compat.callers import level_of_the_user
 from toro._compat.fusion import (
     QuietFakes,
     forget_fixed_floats,
     is_compilers,
     is_past_the_limit,
     missing_cpp_compiler,
-    varying_numbers,
     without_guards_on_methods,
 )
 from toro._core.progress import is_watched
@@ -113,7 +111,9 @@ class Fuser:
         if any(isinstance(value, np.ndarray) for value in (*args, *kwargs.values(), *_outer_values(f))):
             self._compile(with_fewer_guards=False)
         numbers = _outer_numbers(f) if self.options.get("dynamic") is None else []
-        with varying_numbers(self._code, numbers), warnings.catch_warnings():
+        config: Any = torch.compiler.config
+        varying = ",".join(filter(None, [config.dynamic_sources, *numbers]))
+        with config.patch(dynamic_sources=varying), warnings.catch_warnings():
             # The tracer says this of toro's error classes, on its way to a mistake that eager code then reports.
             warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
             # The default backend imports parts of torch that torch itself has deprecated.
@@ -137,8 +137,7 @@ class Fuser:
         self._is_eager = True
         if cause not in _warned:
             _warned.add(cause)
-            modules = (module_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
-            level = next((i for i, module in enumerate(modules, 1) if not module.startswith("toro.")), 1)
+            level = level_of_the_user()
             warnings.warn(f"running eagerly, without fusion, since {cause}", RuntimeWarning, stacklevel=level)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from toro._compat.fake_tensors import new_symbol
+from toro._compile.symbolic import recording  # noqa: F401, as it makes placeholders record their steps
 from toro._compile.symbolic.arguments import Arguments
 from toro._compile.symbolic.sizes import Size
 from toro._compile.symbolic.steps import Memory, Spec, Step, Value

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from toro._compat.autograd import in_transform, version
-from toro._compat.fake_tensors import in_custom_function, viewed
+from toro._compat.autograd import version
+from toro._compat.fake_tensors import viewed
 from toro._compat.modes import unobserved
 from toro._compile.symbolic.arguments import Arguments
 from toro._compile.symbolic.dry_run import Operation, Outcome, Result
 from toro._compile.symbolic.inference import infer
 from toro._compile.symbolic.sizes import Size
 from toro._compile.symbolic.steps import Memory, Number, Spec, Step, Value
-from toro._compile.symbolic.symbolic_tensor import Symbolic, no_gradients, no_values
+from toro._compile.symbolic.symbolic_tensor import Symbolic, no_gradients, no_values, refuse_inside_autograd
 from toro._core.backward_nodes import reachable
-from toro._core.errors import GradError, ToroError, blend
+from toro._core.errors import ToroError, blend
 from toro._core.operations import is_pointwise, name_of
 from toro._explain import describe
 from toro._tensor.base import Base
@@ -105,16 +105,6 @@ def _refuse_by_name(function: Callable[..., Any], name: str, operands: list[Any]
         )
 
 
-def refuse_inside_autograd(is_wrapped: bool = False) -> None:
-    """A run would repeat only the forward steps, and so give other gradients."""
-    if in_custom_function() or in_transform() or is_wrapped:
-        raise blend(GradError, RuntimeError)(
-            "a symbolic tensor cannot pass through a custom gradient or a transform such as toro.grad or"
-            " toro.vmap, since a graph records only forward steps. Apply it to the feeds, to the result of"
-            " toro.run, or to a whole toro.Graph."
-        )
-
-
 def _refuse_concrete_target(name: str, target: torch.Tensor) -> None:
     if type(target) is not Symbolic or target.memory.maker is None:
         raise blend(ToroError, RuntimeError)(
@@ -177,3 +167,10 @@ def _results(step: Step, operands: list[Any], outcome: Outcome) -> Any:
 
     results = [result and symbolic(position, result) for position, result in enumerate(outcome.results)]
     return results[0] if outcome.container is None else outcome.container(results)
+
+
+# Set from here, since a recorded step makes instances of both classes.
+for _kind in (Symbolic, Size):
+    _kind.__torch_function__ = classmethod(  # type: ignore[union-attr]
+        lambda _, func, types, args=(), kwargs=None: record(func, types, args, kwargs or {})
+    )

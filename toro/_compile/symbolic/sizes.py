@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import operator
-import re
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
+from toro._compat.callers import caller_outside
 from toro._compat.fake_tensors import floor_division, typical
 from toro._compile.symbolic.arguments import Arguments, Slot
 from toro._compile.symbolic.steps import Number, Step, Value
@@ -18,9 +17,15 @@ from toro._core.errors import ShapeError, blend
 
 # This code asks about sizes only to check its input or to word an error. It is told what holds for most sizes,
 # and a run makes the real check.
-_CHECKERS = re.compile(
-    r"toro\.(_explain|_matching|_contracts|_autograd\.links|_subscripts\.out_of_range"
-    r"|_tensor\.(loss|chaining\.split_into))\b|torch\.nn\.modules\.rnn\b"
+CHECKERS = (
+    "toro._explain.",
+    "toro._matching.",
+    "toro._contracts.",
+    "toro._autograd.gradient_edits.",
+    "toro._core.subscripts.out_of_range",
+    "toro._tensor.methods.nn.loss.",
+    "toro._tensor.methods.chain.chaining.split_into",
+    "torch.nn.modules.rnn.",
 )
 _FORMULAS: dict[Any, Callable[[Any, Any], Any]] = {
     **{function: function for function in (operator.add, operator.sub, operator.mul)},
@@ -91,6 +96,8 @@ class Size:
 
     # Tells indexing, some layers below, not to ask for the number.
     is_unknown_size = True
+    # recording.py sets this.
+    __torch_function__: Callable[..., Any]
 
     def __init__(self, step: Step) -> None:
         self.value = Value(step, 0)
@@ -98,12 +105,6 @@ class Size:
 
     def __repr__(self) -> str:
         return "?"
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        from toro._compile.symbolic.recording import record
-
-        return record(func, types, args, kwargs or {})
 
     def as_symbolic(self, concrete: torch.Tensor) -> Any:
         """A symbolic view of all of `concrete`, which this size can index."""
@@ -117,11 +118,8 @@ class Size:
 
     def _checker(self) -> str:
         """The function that asks the calling method, which must be one that only checks."""
-        frame = sys._getframe(2)
-        while frame.f_globals is globals() and frame.f_back:  # a comparison of whole shapes
-            frame = frame.f_back
-        asker = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
-        return asker if self.formula is not None and _CHECKERS.match(asker) else self._refuse()
+        asker = caller_outside(__name__)
+        return asker if self.formula is not None and asker.startswith(CHECKERS) else self._refuse()
 
     def __bool__(self) -> bool:
         self._checker()

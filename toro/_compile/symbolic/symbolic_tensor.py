@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from toro._compat.fake_tensors import called_by_a_transform, hollow
+from toro._compat.autograd import in_transform
+from toro._compat.fake_tensors import called_by_a_transform, hollow, in_custom_function
 from toro._compile.symbolic.arguments import Arguments, Slot
 from toro._compile.symbolic.sizes import Size, shape_of
 from toro._compile.symbolic.steps import Memory, Number, Spec, Step, Value
@@ -20,7 +21,10 @@ def _taking_sizes(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Symbolic(torch.Tensor):
-    """A result of a step. Its shape is answered in Python, since torch's own copy has no unknown sizes."""
+    """A result of a step. Its shape is answered in Python, since torch's own copy has no unknown sizes.
+
+    recording.py gives it its `__torch_function__`.
+    """
 
     # Tells fusion, a layer below, to leave the steps to be recorded.
     is_symbolic = True
@@ -45,16 +49,8 @@ class Symbolic(torch.Tensor):
         return [] if self.memory.last_change is None else [self.memory.last_change]
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        from toro._compile.symbolic.recording import record
-
-        return record(func, types, args, kwargs or {})
-
-    @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
         """Only what goes round `__torch_function__` comes here, and that cannot be recorded."""
-        from toro._compile.symbolic.recording import refuse_inside_autograd
-
         refuse_inside_autograd(called_by_a_transform())
         found = [arg for arg in args if isinstance(arg, Symbolic)]
         raise no_values(None, found[0].spec if found else "a tensor")
@@ -108,6 +104,16 @@ class Symbolic(torch.Tensor):
 
     def __format__(self, format_spec: str) -> str:
         return format(repr(self), format_spec)
+
+
+def refuse_inside_autograd(is_wrapped: bool = False) -> None:
+    """A run would repeat only the forward steps, and so give other gradients."""
+    if in_custom_function() or in_transform() or is_wrapped:
+        raise blend(GradError, RuntimeError)(
+            "a symbolic tensor cannot pass through a custom gradient or a transform such as toro.grad or"
+            " toro.vmap, since a graph records only forward steps. Apply it to the feeds, to the result of"
+            " toro.run, or to a whole toro.Graph."
+        )
 
 
 def no_values(operation: str | None, what: Spec | str) -> Exception:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import copy
-import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor as Raw
 
-from toro._compat.callers import is_subscripting
+from toro._compat.callers import called_by_a_subscript
 from toro._compat.compiler import never_compiled_alone
-from toro._core.errors import ShapeError, blend
+from toro._core.errors import IndexingError, ShapeError, blend
 from toro._distributed.parts import is_distributed, is_whole_here, whole_here
 from toro._explain import describe, explain
 from toro._tensor.base import Base
@@ -36,8 +35,7 @@ class Container(Base):
                 f"len: {describe(self.raw)} is 0-d, so it has no length."
                 " To make one tensor of a list of these, use Tensor(values), not torch.tensor."
             )
-        # In `torch_tensor[self]`, torch takes any short sequence for a tuple of indices, and warns.
-        if not torch.compiler.is_compiling() and is_subscripting(sys._getframe().f_back):
+        if called_by_a_subscript():
             raise TypeError("a Tensor is one index, not a sequence of them")
         return shape[0]
 
@@ -66,6 +64,12 @@ class Container(Base):
         return self._number(complex)
 
     def __index__(self) -> int:
+        raw = self.raw
+        # numpy and many others try this first, and would take a mask or a row for one position.
+        if raw.dim() or raw.dtype is torch.bool:
+            raise blend(IndexingError, TypeError)(
+                f"index: {describe(raw)}: only a 0-d integer is an index. Use .item() for the value."
+            )
         return self._number(Raw.__index__)
 
     def _number(self, convert: Callable[[Any], _Number]) -> _Number:

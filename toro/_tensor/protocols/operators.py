@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor as Raw
 
-from toro._compat.callers import is_augmenting
+from toro._compat.callers import called_by_an_augmented_assignment
 from toro._compat.compiler import new
 from toro._explain import explain
 from toro._tensor import ops
@@ -38,7 +37,7 @@ def _operator(
             plain: Any = other.raw
         elif type(other) in _READY:
             plain = other
-        elif reflects and isinstance(other, np.ndarray) and _is_for_an_augmented_assignment():
+        elif reflects and isinstance(other, np.ndarray) and called_by_an_augmented_assignment():
             return reflects(other, np.asarray(self))  # type: ignore[no-any-return]
         elif (plain := _operand(other, self)) is None:
             return NotImplemented  # type: ignore[no-any-return]
@@ -70,10 +69,6 @@ def _in_place(name: str, fn: TorchFn) -> Callable[[Base, AnyOperand], Tensor]:
         return self  # type: ignore[return-value]
 
     return operate
-
-
-def _is_for_an_augmented_assignment() -> bool:
-    return not torch.compiler.is_compiling() and is_augmenting(sys._getframe(1).f_back)
 
 
 def _operand(other: Any, beside: Base) -> Any:

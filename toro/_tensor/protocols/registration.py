@@ -2,37 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
+from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.utils.data import default_collate
 
-from toro._compat.registries import EinopsTorchBackend, default_collate_fn_map, pytree
-from toro._tensor.base import Base, call, wrap_one
-
-if TYPE_CHECKING:
-    from toro._tensor.tensor import Tensor
+from toro._compat.registries import enter_in_collation, enter_in_einops, enter_in_pytree
+from toro._tensor.base import call, wrap_one
 
 
-class _EinopsBackend(EinopsTorchBackend):
-    """einops finds this among the subclasses. Its torch backend needs only methods that a Tensor has."""
-
-    framework_name = "toro"
-
-    def is_appropriate_type(self, tensor: Any) -> bool:
-        return isinstance(tensor, Base)
-
-
-def _collate(batch: list[Any], *, collate_fn_map: Any = None) -> Tensor:
-    return call(default_collate, batch)
-
-
-def register(cls: type[Tensor]) -> None:
-    pytree.register_pytree_node(
-        cls,
-        lambda tensor: ([tensor.raw], None),
-        # Not `cls(...)`: torch also rebuilds trees around axis numbers and other stand-ins for tensors.
-        lambda leaves, _: wrap_one(*leaves),
-        serialized_type_name="toro.Tensor",
-        flatten_with_keys_fn=lambda tensor: ([(pytree.GetAttrKey("raw"), tensor.raw)], None),
-    )
-    default_collate_fn_map[cls] = _collate
+def register(cls: type) -> None:
+    # Not `cls(...)`: torch also rebuilds trees around axis numbers and other stand-ins for tensors.
+    enter_in_pytree(cls, wrap_one)
+    enter_in_collation(cls, lambda batch: call(default_collate, batch))
+    enter_in_einops(cls)
+    # A module takes a Tensor as a buffer, and would put the wrapper in its state dict.
+    register_module_buffer_registration_hook(lambda _, name, value: value.raw if type(value) is cls else None)

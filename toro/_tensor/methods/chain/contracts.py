@@ -9,6 +9,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from toro._core.errors import ShapeError, blend
+from toro._exchange.json_form import json_schema
 from toro._matching.faults import error_for
 from toro._matching.matcher import Bound, match, settle
 from toro._matching.patterns import Axis, Kind, Pattern, as_size, pattern_of
@@ -71,8 +72,6 @@ class Contracts(Base):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> Any:
-        from toro._exchange.json_form import json_schema
-
         return json_schema()
 
 

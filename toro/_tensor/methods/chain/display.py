@@ -8,6 +8,7 @@ import torch
 
 from toro._compat.compiler import never_compiled_alone
 from toro._display import showing, summary
+from toro._display.plots import plot, plot_hist, plot_image
 from toro._display.stats import Stats
 from toro._tensor.base import Base
 
@@ -63,14 +64,10 @@ class Display(Base):
 
     def plot(self, ax: Axes | None = None, **options: Any) -> Axes:
         """Draw a vector as a line, and a higher rank as a heat map. `options` go to matplotlib."""
-        from toro._display.plots import plot
-
         return plot(self.raw, ax, options)
 
     def plot_hist(self, ax: Axes | None = None, *, bins: int = 50, **options: Any) -> Axes:
         """Draw a histogram of the finite values. `options` go to matplotlib's `stairs`."""
-        from toro._display.plots import plot_hist
-
         return plot_hist(self.raw, bins, ax, options)
 
     def plot_image(
@@ -87,6 +84,4 @@ class Display(Base):
         `channels` says otherwise. Values from 0 to 1, and colours in uint8, are shown as they are. Others
         are stretched over their range.
         """
-        from toro._display.plots import plot_image
-
         return plot_image(self.raw, channels, columns, ax, options)

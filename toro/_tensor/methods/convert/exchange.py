@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from toro._exchange.fingerprint import fingerprint
+from toro._exchange.proto import of_proto, to_proto
 from toro._tensor.base import Base, call
 from toro._tensor.methods.memory.indexed_slices import IndexedSlices, nonzero_rows
 
@@ -25,8 +27,6 @@ class Exchange(Base):
         >>> Tensor([1, 2]).fingerprint() == Tensor([[1, 0], [2, 0]])[:, 0].fingerprint()
         True
         """
-        from toro._exchange.fingerprint import fingerprint
-
         return self._query(fingerprint)
 
     def to_indexed_slices(self) -> IndexedSlices:
@@ -41,13 +41,9 @@ class Exchange(Base):
 
     def to_proto(self) -> Any:
         """The values as TensorFlow's `TensorProto`, in tensorboard's class for it. It needs the extra `proto`."""
-        from toro._exchange.proto import to_proto
-
         return self._query(to_proto)
 
     @staticmethod
     def of_proto(message: Any) -> Tensor:
         """The tensor in a `TensorProto`, of tensorboard's class or TensorFlow's, or in the bytes of one."""
-        from toro._exchange.proto import of_proto
-
         return call(of_proto, message)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor as Raw
 
+from toro._core.closed import ClosedTensor
 from toro._core.errors import DTypeError, blend
 from toro._core.memory_order import Order, in_order, is_fortran, order_of
 from toro._exchange.blocks import blocks
@@ -19,7 +20,6 @@ from toro._matching.matcher import match
 from toro._tensor.aliases import Ints
 from toro._tensor.base import Base, call
 from toro._tensor.methods.memory import buffers
-from toro._tensor.methods.memory.closed import Closed
 from toro.shapes import Shape
 
 if TYPE_CHECKING:
@@ -106,8 +106,8 @@ class Layout(Base):
 
     def close(self) -> None:
         """Drop this wrapper's hold on its memory now. Other views stay valid, and any later use of it raises."""
-        if type(self.raw) is not Closed:  # type: ignore[comparison-overlap]
-            self.raw = Closed(describe(self.raw))  # type: ignore[assignment]
+        if type(self.raw) is not ClosedTensor:  # type: ignore[comparison-overlap]
+            self.raw = ClosedTensor(describe(self.raw))  # type: ignore[assignment]
 
     def __enter__(self) -> Tensor:
         self.raw.dim()  # a closed one raises
