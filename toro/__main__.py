@@ -1,4 +1,4 @@
-"""The `toro` command: inspect, diff and convert files of weights."""
+"""The `toro` command: inspect, diff, convert and merge files of weights."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from toro._core.errors import FormatError, ToroError
+import torch
+
+from toro._core.dtypes import short_name
+from toro._core.errors import DTypeError, FormatError, ToroError
 from toro._core.messages import printable
-from toro._storage.archive import Stored
-from toro._storage.names import leaves
-from toro._storage.reading import check_tree, read_tree
-from toro._storage.saving import parse_size, save_tree
-from toro._storage.shards import KEPT_OPEN
+from toro._display.outline import SCREEN
+from toro._storage.reading import check_tree
+from toro._storage.saving import parse_size
 from toro._storage.sources import open_source
-from toro._weights.comparing import compare
+from toro._weights.diff import compare
 from toro._weights.inventory import as_json, take_inventory
+from toro._weights.merging import average, convert
 
 _OK, _DIFFERENT, _USAGE, _BAD_FILE, _UNREACHABLE, _FAILED = range(6)
 _INTERRUPTED, _CLOSED_PIPE = 130, 141
@@ -27,25 +29,28 @@ _INTERRUPTED, _CLOSED_PIPE = 130, 141
 _EXIT_CODES = """exit codes:
   0  success; for diff, the files hold the same
   1  diff found differences
-  2  wrong arguments
-  3  a file is damaged or is not weights, or the new format cannot hold it
+  2  wrong arguments, or sources that cannot be merged
+  3  a file is damaged or is not weights, or the new format or dtype cannot hold it
   4  a file could not be found, read or written
   5  anything else, such as too little memory"""
 _SOURCE = "a file, a folder, a shard index or hf://owner/name[@revision][/file]"
+_OUTPUT = "a .safetensors, .pt, .pth, .bin, .ckpt, .npy or .npz file"
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
-    with open_source(arguments.source, headers_only=not arguments.verify, lone_shard=True) as archive:
+    verify = arguments.verify
+    with open_source(
+        arguments.source, headers_only=not verify, lone_shard=True, variant=arguments.variant
+    ) as archive:
         inventory = take_inventory(archive)
-        if arguments.verify:
+        if verify:
             check_tree(archive.tree, archive.name)
     if arguments.json:
-        print(
-            json.dumps({**as_json(inventory), "verified": arguments.verify and inventory.checksums}, indent=2)
-        )
+        print(json.dumps({**as_json(inventory), "verified": verify and inventory.checksums}, indent=2))
         return _OK
     print(inventory)
-    if arguments.verify:
+    if verify:
         print(
             "All checksums match."
             if inventory.checksums
@@ -55,37 +60,38 @@ def _inspect(arguments: argparse.Namespace) -> int:
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    with open_source(arguments.a) as first, open_source(arguments.b) as second:
-        found = compare(first, second)
-    for line in found.lines:
-        print(printable(line))
-    summary = (
-        f"{len(found.lines):,} of {found.compared:,} entries differ." if found.lines else "No differences."
-    )
-    if found.largest:
-        summary += f" The largest difference is {found.largest[0]:g}, in {printable(found.largest[1])}."
-    print(summary)
-    return _DIFFERENT if found.lines else _OK
+    with (
+        open_source(arguments.base, variant=arguments.variant) as base,
+        open_source(arguments.other, variant=arguments.variant) as other,
+    ):
+        found = compare(base.tree, other.tree, base.name, other.name)
+    shown = found.sorted() if arguments.sort else found
+    folds = not arguments.all and sys.stdout.isatty() and len(found) + len(found.not_compared) > SCREEN
+    print(f"{shown!r}\n--all lists every name." if folds else shown.text())
+    return _DIFFERENT if found else _OK
 
 
 def _convert(arguments: argparse.Namespace) -> int:
-    with open_source(arguments.input, arguments.keys) as archive:
-        count = sum(type(leaf) is Stored for leaf in leaves(archive.tree).values())
-        # Mapped, a model may be larger than memory. The save replaces files, and never writes into one.
-        # But Windows cannot replace a mapped file, and each map holds a file open.
-        mapped = sys.platform != "win32" and len(archive.blobs) < KEPT_OPEN
-        tree = read_tree(archive.tree, archive.name, mmap=mapped)
-    if len(arguments.keys or ()) == 1 and isinstance(tree.get(arguments.keys[0]), dict):
-        tree = tree[arguments.keys[0]]  # a model's names must lose the key that they were kept under
-    metadata, entries = archive.metadata, leaves(tree)
-    to_npy = arguments.output.lower().endswith(".npy")
-    if count == len(entries) == 1 and (archive.lone or to_npy):
-        [tree] = entries.values()
-    save_tree(tree, arguments.output, None if to_npy else metadata, arguments.max_shard_size)
-    if to_npy and metadata:
+    with open_source(arguments.input, arguments.keys, variant=arguments.variant) as archive:
+        count = convert(archive, arguments.output, arguments.keys, arguments.dtype, arguments.max_shard_size)
+    if archive.metadata and arguments.output.lower().endswith(".npy"):
         print("toro: .npy has no room for metadata, so it was left out.", file=sys.stderr)
-    print(f"Wrote {count:,} tensor{'s' * (count != 1)} to {arguments.output}.")
+    print(f"Wrote {count:,} tensor{'s' * (count != 1)} to {printable(arguments.output)}.")
     return _OK
+
+
+def _merge(arguments: argparse.Namespace) -> int:
+    options = {name: getattr(arguments, name) for name in ("out", "keys", "variant", "max_shard_size")}
+    average(arguments.sources, arguments.weights, **options)
+    print(f"Wrote the mean of {len(arguments.sources)} to {printable(arguments.out)}.")
+    return _OK
+
+
+def _dtype(text: str) -> torch.dtype:
+    for dtype in _FLOATS:
+        if text.lower().replace("fp", "f") in (short_name(dtype), str(dtype).removeprefix("torch.")):
+            return dtype
+    raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(map(short_name, _FLOATS))}")
 
 
 def _size(text: str) -> int:
@@ -101,37 +107,45 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("toro", description=about, epilog=_EXIT_CODES, formatter_class=style)
     commands = parser.add_subparsers(required=True, dest="command")
 
-    def add(name: str, purpose: str) -> argparse.ArgumentParser:
-        return commands.add_parser(
+    def add(name: str, run: Callable[[argparse.Namespace], int], purpose: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(
             name, help=purpose, description=purpose, epilog=_EXIT_CODES, formatter_class=style
         )
+        command.set_defaults(run=run)
+        command.add_argument("--variant", help="which files of a folder or repository to read, such as fp16")
+        return command
 
-    inspect = add("inspect", "list names, shapes, dtypes, sizes and metadata")
+    inspect = add("inspect", _inspect, "list names, shapes, dtypes, sizes and metadata")
     inspect.add_argument("source", help=_SOURCE)
     inspect.add_argument("--verify", action="store_true", help="also read all data and compare its checksums")
     inspect.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    inspect.set_defaults(run=_inspect)
 
-    diff = add("diff", "compare keys, shapes, dtypes and values")
-    diff.add_argument("a", metavar="A", help=_SOURCE)
-    diff.add_argument("b", metavar="B", help="another of those, in any format")
-    diff.set_defaults(run=_diff)
+    diff = add("diff", _diff, "compare keys, shapes, dtypes and values")
+    diff.add_argument("base", metavar="BASE", help=_SOURCE)
+    diff.add_argument("other", metavar="OTHER", help="another of those, in any format")
+    diff.add_argument("--sort", action="store_true", help="put the greatest relative change first")
+    diff.add_argument("--all", action="store_true", help="do not fold the table to fit a terminal")
 
-    convert = add("convert", "save the same weights in another format")
+    convert = add("convert", _convert, "save the same weights in another format or dtype")
     convert.add_argument("input", metavar="IN", help=_SOURCE)
-    convert.add_argument(
-        "output", metavar="OUT", help="a .safetensors, .pt, .pth, .bin, .ckpt, .npy or .npz file"
-    )
-    convert.add_argument(
-        "--keys",
-        nargs="+",
-        metavar="KEY",
-        help="keep only these names and what is under them; a lone mapping, such as state_dict, is unpacked",
-    )
-    convert.add_argument(
-        "--max-shard-size", type=_size, metavar="SIZE", help="split into shards, such as 5GB"
-    )
-    convert.set_defaults(run=_convert)
+    convert.add_argument("output", metavar="OUT", help=_OUTPUT)
+    convert.add_argument("--dtype", type=_dtype, help="f16, bf16, f32 or f64, for floating-point tensors")
+
+    merge = add("merge", _merge, "average weights, a tensor at a time")
+    merge.add_argument("sources", nargs="+", metavar="SOURCE", help=_SOURCE)
+    merge.add_argument("-o", "--out", required=True, help=_OUTPUT)
+    merge.add_argument("--weights", nargs="+", type=float, metavar="W", help="one for each source")
+
+    for command in (convert, merge):
+        command.add_argument(
+            "--keys",
+            nargs="+",
+            metavar="KEY",
+            help="keep only these names and what is under them; a lone mapping, such as state_dict, is unpacked",
+        )
+        command.add_argument(
+            "--max-shard-size", type=_size, metavar="SIZE", help="split into shards, such as 5GB"
+        )
     return parser
 
 
@@ -149,11 +163,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _CLOSED_PIPE
     except (ToroError, OSError) as error:
-        print(
-            f"toro: {printable(str(error))}",
-            file=sys.stderr,
-        )
-        if isinstance(error, FormatError):
+        print("toro:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        if isinstance(error, (FormatError, DTypeError)):
             return _BAD_FILE
         return _UNREACHABLE if isinstance(error, (OSError, ImportError)) else _USAGE
     except Exception:  # Python would exit with 1, which says that two files differ

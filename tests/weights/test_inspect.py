@@ -33,7 +33,7 @@ def test_it_prints_as_a_table(tmp_path, monkeypatch):
         "3 tensors, 301 values, 608 B",
         "  enc.w  f16[30, 10]  600 B",
         "  enc.n  i64[]        8 B",
-        "  out    f16[30, 10]  tied to enc.w",
+        "  out    f16[30, 10]         tied to enc.w",
         "  step   int",
         "metadata:",
         r"  by: \x1b[2Ja test",
@@ -43,5 +43,5 @@ def test_it_prints_as_a_table(tmp_path, monkeypatch):
 def test_a_long_table_is_cut_unless_it_is_printed(tmp_path):
     toro.save(weights(0, count=100, size=1), tmp_path / "w.pt")
     found = toro.inspect(tmp_path / "w.pt")
-    assert "and 60 more" in repr(found)
+    assert "and 80 more" in repr(found)
     assert "w99" in str(found)

@@ -1,4 +1,4 @@
-"""A progress line for saves and loads that take long."""
+"""A progress line for work that takes long."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import contextlib
 import math
 import os
 import sys
+import threading
 import time
+
+from toro._core.messages import printable
 
 _QUIET_SECONDS = 1.0
 _REDRAW_SECONDS = 0.2
@@ -32,12 +35,18 @@ def is_watched() -> bool:
 
 
 class Progress:
-    """Counts bytes, and shows the count on a terminal or in a notebook once a second has passed."""
+    """Counts work, and shows the count on a terminal or in a notebook once a second has passed.
 
-    def __init__(self, verb: str, name: str, total: int, quiet: bool = False) -> None:
-        self._label = f"{verb} {os.path.basename(name)[-30:]}"
+    The total is in bytes, unless `of` gives other words for it.
+    """
+
+    def __init__(self, verb: str, name: str, total: int, quiet: bool = False, of: str | None = None) -> None:
+        self._label = f"{verb} {printable(os.path.basename(name)[-30:])}".rstrip()
+        self._of = of
         self._total = max(total, 1)
         self._done = 0
+        # From another thread, the line would cut into what the program prints.
+        quiet = quiet or threading.current_thread() is not threading.main_thread()
         self._next = math.inf if quiet else time.monotonic() + _QUIET_SECONDS
         self._drawn = 0
 
@@ -55,7 +64,7 @@ class Progress:
             self._next = now + _REDRAW_SECONDS
             share = min(1.0, self._done / self._total)
             bar = "#" * round(share * _WIDTH)
-            line = f"{self._label} [{bar:<{_WIDTH}}] {share:4.0%} of {human_size(self._total)}"
+            line = f"{self._label} [{bar:<{_WIDTH}}] {share:4.0%} of {self._of or human_size(self._total)}"
             self._drawn = len(line)
             self._show(line)
 

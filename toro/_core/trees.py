@@ -7,7 +7,7 @@ import dataclasses
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,10 @@ _ATOMS = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.Si
 
 class Tying(dict[Any, Any]):
     """The base of `Weights`: a dict in which one tensor under several names is one variable."""
+
+
+_Dict = TypeVar("_Dict", bound=dict[Any, Any])
+_Weights = TypeVar("_Weights", bound=Tying)
 
 
 def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -89,15 +93,15 @@ def rebuild(tree: Any, changed: dict[Any, Any]) -> Any:
     return rebuilt
 
 
-def refilled(weights: Tying, items: Any) -> Any:
+def refilled(weights: _Weights, items: Any) -> _Weights:
     """A `Weights` like `weights` that holds `items` as they are."""
     made = type(weights)()
     made.update(items)
     return with_versions(made, weights)
 
 
-def with_versions(mapping: Any, state: Any) -> Any:
+def with_versions(mapping: _Dict, state: Any) -> _Dict:
     """`mapping`, given the `_metadata` in which the state dict `state` keeps its modules' versions."""
     if hasattr(state, "_metadata"):
-        mapping._metadata = state._metadata
+        mapping._metadata = state._metadata  # type: ignore[attr-defined]
     return mapping

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _CHANNELS = (1, 3, 4)
 
 
-def _axes(ax: Axes | None, operation: str) -> Axes:
+def axes_for(ax: Axes | None, operation: str) -> Axes:
     if hasattr(ax, "imshow"):
         return ax  # type: ignore[return-value]
     if ax is not None:
@@ -54,7 +54,7 @@ def _title(tensor: torch.Tensor, found: Stats) -> str:
 def plot(tensor: torch.Tensor, ax: Axes | None, options: dict[str, Any]) -> Axes:
     with unobserved():
         values = _values(tensor, "plot")
-        found, ax = extent(values), _axes(ax, "plot")
+        found, ax = extent(values), axes_for(ax, "plot")
         if sum(size > 1 for size in values.shape) < 2:
             line = real(values.to_dense()).reshape(-1).cpu().numpy()
             options.setdefault("marker", "." if len(line) <= 50 else None)
@@ -96,7 +96,7 @@ def plot_hist(tensor: torch.Tensor, bins: int, ax: Axes | None, options: dict[st
         )
     with unobserved():
         values = _values(tensor, "plot_hist")
-        found, ax = stats(values), _axes(ax, "plot_hist")
+        found, ax = stats(values), axes_for(ax, "plot_hist")
         if found.min is not None and found.max is not None:
             low, high, bins = bin_range(values, found.min, found.max, bins)
             if low == high:
@@ -134,7 +134,7 @@ def plot_image(
             (palette.NAN, images.isnan()),
         ):
             pixels[where.any(-1)] = torch.from_numpy(np.append(palette.COLOURS[mark] / 255, 1))
-        ax = _axes(ax, "plot_image")
+        ax = axes_for(ax, "plot_image")
         ax.imshow(_tiled(pixels, columns).numpy(), **options)
         ax.set_axis_off()
         return ax

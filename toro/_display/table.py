@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from toro._core.messages import printable
+
 
 class Table:
     """A report whose subclass supplies the cells and a summary."""
@@ -15,24 +17,31 @@ class Table:
     def _summary(self) -> str:
         raise NotImplementedError
 
+    def _printable_summary(self) -> str:
+        return "\n".join(map(printable, self._summary().split("\n")))
+
     def __repr__(self) -> str:
-        rows = [self._headings, *(cells for cells, _ in self._cells())]
+        rows = [list(map(printable, row)) for row in [self._headings, *(cells for cells, _ in self._cells())]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, self._summary()])
+        return "\n".join([*lines, self._printable_summary()])
 
     def _repr_html_(self) -> str:
         rows = [_html_row("th", self._headings, False)]
         rows += [_html_row("td", cells, flagged) for cells, flagged in self._cells()]
         table = f"<table>{''.join(rows)}</table>"
-        return f'<div style="overflow-x:auto">{table}</div><p>{_escaped(self._summary())}</p>'
+        return f'<div style="overflow-x:auto">{table}</div><p>{_escaped(self._printable_summary())}</p>'
 
 
 def _html_row(tag: str, cells: tuple[str, ...], flagged: bool) -> str:
     style = "text-align:left;padding:2px 8px;white-space:nowrap" + (
         ";color:#d9480f;font-weight:bold" if flagged else ""
     )
-    return "<tr>" + "".join(f'<{tag} style="{style}">{_escaped(cell)}</{tag}>' for cell in cells) + "</tr>"
+    return (
+        "<tr>"
+        + "".join(f'<{tag} style="{style}">{_escaped(printable(cell))}</{tag}>' for cell in cells)
+        + "</tr>"
+    )
 
 
 def _escaped(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from toro._core.errors import ShapeError, ToroError, blend
-from toro._core.messages import listing
+from toro._core.messages import listing, printable
 from toro._core.trees import Tying, children, rebuild
 from toro._explain import describe
 from toro._tensor.base import Base, unwrap, wrap, wrap_one
@@ -21,7 +21,7 @@ def tree_map(f: Callable[..., Any], /, *trees: Any) -> Any:
     """Call `f` with the matching leaves of `trees`, and return the results in the shape of the first.
 
     A tree nests sequences, dicts and dataclasses. Dicts are matched by key, and a place that holds
-    `None` in every tree stays `None`.
+    `None` in every tree stays `None`. A tie in a `Weights` is mapped once, and stays tied.
 
     >>> params, grads = {"w": Tensor([1.0, 2.0])}, {"w": Tensor([4.0, 4.0])}
     >>> tree_map(lambda p, g: p - 0.5 * g, params, grads)["w"].tolist()
@@ -29,13 +29,41 @@ def tree_map(f: Callable[..., Any], /, *trees: Any) -> Any:
     """
     if not trees or not callable(f):
         raise blend(ToroError, TypeError)("tree_map: give a function and then at least one tree.")
+    return _mapped(f, "tree", trees, None)
 
-    def visit(path: str, leaf: Any, *others: Any) -> Any:
-        if leaf is None and all(other is None for other in others):
+
+def _mapped(f: Callable[..., Any], path: str, trees: tuple[Any, ...], ties: dict[Any, Any] | None) -> Any:
+    """`tree_map` from `path` down. Inside a `Weights`, `ties` holds the results so far."""
+    tree = trees[0]
+    items = _branches(tree)
+    if items is None:
+        if all(leaf is None for leaf in trees):
             return None
-        return wrap(f(wrap(leaf), *wrap(others)))
+        if ties is None or not all(isinstance(leaf, (Base, torch.Tensor)) for leaf in trees):
+            return wrap(f(*map(wrap, trees)))
+        tie = tuple(map(unwrap, trees))
+        if tie not in ties:
+            ties[tie] = wrap(f(*map(wrap, trees)))
+        return ties[tie]
+    columns = [list(items.values())]
+    for theirs in _beside(items, tree, trees[1:], "tree_map", path, ShapeError):
+        columns.append([theirs[key] for key in items])
+    if ties is None and _is_flat(tree, columns):
+        results = [result if isinstance(result, Base) else wrap(result) for result in map(f, *columns)]
+    else:
+        ties = {} if ties is None and isinstance(tree, Tying) else ties
+        rows = zip(items, zip(*columns, strict=True), strict=True)
+        results = [_mapped(f, _step(path, key), row, ties) for key, row in rows]
+    return rebuild(tree, dict(zip(items, results, strict=True)))
 
-    return map_paths(visit, "tree_map", "tree", *trees)
+
+def _is_flat(tree: Any, columns: list[list[Any]]) -> bool:
+    """Whether all items are Tensors and none is tied: a visit to each would cost more than a small sum."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    if not all(issubclass(kind, Base) for column in columns for kind in set(map(type, column))):
+        return False
+    return not isinstance(tree, Tying) or len({id(leaf.raw) for leaf in columns[0]}) == len(columns[0])
 
 
 def map_paths(
@@ -50,14 +78,7 @@ def map_paths(
     items = _branches(tree)
     if items is None:
         return f(path, tree, *others)
-    matched = []
-    for other in others:
-        theirs = _branches(other)
-        if theirs is None or theirs.keys() != items.keys():
-            raise blend(mismatch, ValueError)(
-                f"{operation}: the structures differ at {path}: {_contrast(tree, other)}"
-            )
-        matched.append(theirs)
+    matched = _beside(items, tree, others, operation, path, mismatch)
     changed = {}
     for key, item in items.items():
         beside = [theirs[key] for theirs in matched]
@@ -65,19 +86,32 @@ def map_paths(
     return rebuild(tree, changed)
 
 
+def _beside(
+    items: dict[Any, Any],
+    tree: Any,
+    others: Iterable[Any],
+    operation: str,
+    path: str,
+    mismatch: type[ToroError],
+) -> list[dict[Any, Any]]:
+    """The branches of each of `others`, which must have the keys of `items`."""
+    matched = []
+    for other in others:
+        theirs = _branches(other)
+        if theirs is None or theirs.keys() != items.keys():
+            raise blend(mismatch, ValueError)(
+                f"{operation}: the structures differ at {printable(path)}: {_contrast(tree, other)}"
+            )
+        matched.append(theirs)
+    return matched
+
+
 def leaves(tree: Any, path: str = "") -> list[tuple[str, Any]]:
     """The `(path, leaf)` pairs of `tree`, in the order in which `map_paths` visits them."""
-    return [(where, leaf) for where, leaf, _ in _owned_leaves(tree, path, None)]
-
-
-def _owned_leaves(tree: Any, path: str, owner: str | None) -> list[tuple[str, Any, str | None]]:
-    """Each leaf with its path, and the path of the outermost `Weights` around it."""
     items = _branches(tree)
     if items is None:
-        return [(path, tree, owner)]
-    if owner is None and isinstance(tree, Tying):
-        owner = path
-    return [found for key, item in items.items() for found in _owned_leaves(item, _step(path, key), owner)]
+        return [(path, tree)]
+    return [pair for key, item in items.items() for pair in leaves(item, _step(path, key))]
 
 
 class Flat:
@@ -94,42 +128,81 @@ class Flat:
     def __init__(self, tree: Any, path: str = "", integers: bool = False) -> None:
         self.tree = tree
         self.tensors: list[torch.Tensor] = []
-        self.paths: list[str] = []
+        self.others: list[Any] = []
+        """The leaves outside any `Weights` that are neither tensors nor `None`."""
+        self._path = path
+        self._integers = integers
         self._slots: list[int | None] = []
-        ties: dict[tuple[str, torch.Tensor], int] = {}
-        for where, leaf, owner in _owned_leaves(tree, path, None):
-            raw = leaf.raw if isinstance(leaf, Base) else leaf
-            slot: int | None = len(self.tensors)
-            if not isinstance(raw, torch.Tensor):
-                slot = None
-            elif owner is not None:
-                varies = integers or raw.is_floating_point() or raw.is_complex()
-                slot = ties.setdefault((owner, raw), len(self.tensors)) if varies else None
-            if slot == len(self.tensors):
-                self.tensors.append(raw)
-                self.paths.append(where)
-            self._slots.append(slot)
+        self._collect([tree], None)
+
+    def _collect(self, nodes: Iterable[Any], ties: dict[torch.Tensor, int] | None) -> None:
+        tensors, slots = self.tensors, self._slots
+        for node in nodes:
+            raw = node.raw if isinstance(node, Base) else node
+            if isinstance(raw, torch.Tensor):
+                slot: int | None = len(tensors)
+                if ties is not None:
+                    varies = self._integers or raw.is_floating_point() or raw.is_complex()
+                    slot = ties.setdefault(raw, len(tensors)) if varies else None
+                if slot == len(tensors):
+                    tensors.append(raw)
+                slots.append(slot)
+            elif (items := _branches(node)) is not None:
+                self._collect(items.values(), {} if ties is None and isinstance(node, Tying) else ties)
+            else:
+                slots.append(None)
+                if ties is None and node is not None:
+                    self.others.append(node)
+
+    @property
+    def paths(self) -> list[str]:
+        """Where each variable first stands."""
+        found: list[str] = []
+        for slot, (where, _) in zip(self._slots, leaves(self.tree, self._path), strict=True):
+            if slot == len(found):
+                found.append(where)
+        return found
 
     def fill(self, values: Iterable[Any]) -> Any:
         """The tree with `values`, wrapped, in place of its variables. Its other leaves stay."""
         wrapped = [wrap_one(value) if isinstance(value, torch.Tensor) else wrap(value) for value in values]
-        slots = iter(self._slots)
-
-        def place(path: str, leaf: Any) -> Any:
-            slot = next(slots)
-            return wrap(leaf) if slot is None else wrapped[slot]
-
-        return map_paths(place, "", "", self.tree)
+        return _placed(self.tree, iter(self._slots), wrapped)
 
     def beside(self, other: Any, operation: str, path: str) -> list[Any]:
-        """What the tree `other` holds at each variable, unwrapped. For a tie, that is under its first name."""
-        held: list[Any] = []
-        map_paths(lambda where, leaf, theirs: held.append(theirs), operation, path, self.tree, other)
-        found: list[Any] = []
-        for slot, theirs in zip(self._slots, held, strict=True):
+        """What the tree `other` holds at each variable, unwrapped. It must agree under the names of a tie."""
+        if isinstance(self.tree, (Base, torch.Tensor)):
+            return [unwrap(other)]
+        held: list[tuple[str, Any]] = []
+        map_paths(
+            lambda where, _, theirs: held.append((where, unwrap(theirs))), operation, path, self.tree, other
+        )
+        found: list[tuple[str, Any]] = []
+        for slot, (where, theirs) in zip(self._slots, held, strict=True):
             if slot == len(found):
-                found.append(unwrap(theirs))
-        return found
+                found.append((where, theirs))
+            elif slot is not None and _disagree(found[slot][1], theirs):
+                raise blend(ToroError, ValueError)(
+                    f"{operation}: {printable(found[slot][0])} and {printable(where)} differ, but they stand for"
+                    " tied names, which are one variable. Give both the same tensor."
+                )
+        return [theirs for _, theirs in found]
+
+
+def _placed(node: Any, slots: Iterator[int | None], values: list[Any]) -> Any:
+    items = _branches(node)
+    if items is None:
+        slot = next(slots)
+        return wrap(node) if slot is None else values[slot]
+    return rebuild(node, {key: _placed(item, slots, values) for key, item in items.items()})
+
+
+def _disagree(first: Any, second: Any) -> bool:
+    if first is second or not isinstance(first, torch.Tensor) or not isinstance(second, torch.Tensor):
+        return False
+    if torch.compiler.is_dynamo_compiling():  # no values yet
+        return False
+    # Under vmap, for the whole batch.
+    return first.shape != second.shape or bool(torch.func.debug_unwrap((first != second).any()).any())
 
 
 class _Slot:
@@ -205,6 +278,8 @@ def _contrast(first: Any, second: Any) -> str:
 def _branches(tree: Any) -> dict[Any, Any] | None:
     if isinstance(tree, (Base, torch.Tensor, torch.Size)):
         return None
+    if isinstance(tree, dict):
+        return tree
     items = children(tree)
     return None if items is None else dict(items)
 

@@ -1,15 +1,18 @@
-"""The globs with which `select`, `drop`, `capture` and `patch` choose among dotted names."""
+"""Choosing among dotted names by glob, as `select`, `drop`, `capture` and `patch` do, and renaming them."""
 
 from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
+from toro._compat.compiler import at_compile_time
 from toro._core.errors import ToroError, blend
 from toro._core.messages import listing, nearest
+from toro._weights.renaming import first_match, parse_rules
 
 
+@at_compile_time
 def matching(globs: Iterable[str], names: Collection[str], operation: str) -> list[str]:
     """The `names` that any glob matches whole, in their own order. A `*` crosses dots.
 
@@ -32,6 +35,26 @@ def matching(globs: Iterable[str], names: Collection[str], operation: str) -> li
             )
         chosen.update(found)
     return [name for name in names if name in chosen]
+
+
+@at_compile_time
+def renamed(patterns: Mapping[str, str], names: Collection[str]) -> list[str]:
+    """The new name of each of `names`. A pattern that matches nothing raises, and so does a clash."""
+    rules = parse_rules(patterns)
+    for rule in rules:
+        if all(rule.apply(name) is None for name in names):
+            raise blend(ToroError, KeyError, ValueError)(
+                f"rename: {rule.pattern!r} matches nothing. A pattern matches a whole name, as in"
+                f' "encoder.{{rest}}". The names are {listing(names, 4) or "none"}.'
+            )
+    origins: dict[str, str] = {}
+    for name in names:
+        new = first_match(rules, name)[0]
+        if origins.setdefault(new, name) != name:
+            raise blend(ToroError, ValueError)(
+                f"rename: {origins[new]!r} and {name!r} would both be {new!r}."
+            )
+    return list(origins)
 
 
 def _advice(glob: str, names: Collection[str]) -> str:

@@ -10,11 +10,13 @@ import torch
 
 from toro._core.dtypes import short_name
 from toro._core.messages import printable
-from toro._core.progress import human_size
+from toro._display.outline import SCREEN, Outline, shortened
 from toro._storage.archive import Archive, Stored, Unreadable
 from toro._storage.names import leaves
+from toro._storage.placeholders import Placeholder
+from toro._weights.showing import Entry, row_of, totals
 
-_MOST_ROWS = 40
+_MOST_NOTES = 4
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class TensorInfo:
 
 @dataclass(frozen=True, repr=False)
 class Inventory:
-    """The contents of a file or a set of shards. It prints as a table."""
+    """The contents of a file or a set of shards. It prints as a table, and is a tree in a notebook."""
 
     source: str
     format: str
@@ -46,10 +48,45 @@ class Inventory:
     """Whether damage to the data can be found."""
 
     def __repr__(self) -> str:
-        return render(self, _MOST_ROWS)
+        return self._text(SCREEN)
 
     def __str__(self) -> str:
-        return render(self, None)
+        return self._text(None)
+
+    def _repr_html_(self) -> str:
+        entries = self._entries()
+        return Outline(entries, row_of).page(self._title(entries), self._notes(SCREEN))
+
+    def _text(self, most: int | None) -> str:
+        entries = self._entries()
+        lines = Outline(entries, row_of).lines(most)
+        if most is None:
+            return "\n".join([*self._title(entries), *lines, *map(printable, self._notes(None))])
+        folded = ["print() lists every name."] * (len(entries) > most)
+        return "\n".join([*self._title(entries), *lines, *map(shortened, self._notes(_MOST_NOTES)), *folded])
+
+    def _entries(self) -> dict[str, Entry]:
+        entries = {
+            name: Entry(
+                f"{short_name(t.dtype)}{list(t.shape)}", t.dtype, math.prod(t.shape), t.nbytes, t.tied_to
+            )
+            for name, t in self.tensors.items()
+        }
+        return entries | {name: Entry(kind) for name, kind in self.others.items()}
+
+    def _title(self, entries: dict[str, Entry]) -> list[str]:
+        shards = f" in {len(self.files)} shards" if len(self.files) > 1 else ""
+        checksums = "with checksums" if self.checksums else "no checksums"
+        return [
+            f"{printable(self.source)}: {self.format}{shards}, {checksums}",
+            totals(list(entries.values())),
+        ]
+
+    def _notes(self, most: int | None) -> list[str]:
+        lines = [f"  {key}: {value}" for key, value in self.metadata.items()]
+        shown = lines[:most]
+        more = [f"  and {len(lines) - len(shown):,} more"] * (len(lines) > len(shown))
+        return ["metadata:", *shown, *more] if lines else []
 
 
 def take_inventory(archive: Archive) -> Inventory:
@@ -62,7 +99,7 @@ def take_inventory(archive: Archive) -> Inventory:
                 tuple(leaf.shape), leaf.dtype, leaf.nbytes, None if first == name else first
             )
         else:
-            others[name] = "unreadable" if type(leaf) is Unreadable else type(leaf).__name__
+            others[name] = _kind_of(leaf)
     files = [blob.name for blob in archive.blobs]
     total = sum(stored.nbytes for stored in first_names)
     return Inventory(
@@ -70,32 +107,10 @@ def take_inventory(archive: Archive) -> Inventory:
     )
 
 
-def render(inventory: Inventory, most_rows: int | None) -> str:
-    tensors = inventory.tensors
-    values = sum(math.prod(info.shape) for info in tensors.values() if info.tied_to is None)
-    shards = f" in {len(inventory.files)} shards" if len(inventory.files) > 1 else ""
-    checksums = "with checksums" if inventory.checksums else "no checksums"
-    count = f"{len(tensors):,} tensor{'s' * (len(tensors) != 1)}"
-    lines = [
-        f"{inventory.source}: {inventory.format}{shards}, {checksums}",
-        f"{count}, {values:,} values, {human_size(inventory.nbytes)}",
-    ]
-    rows = [
-        (
-            printable(name),
-            f"{short_name(info.dtype)}{list(info.shape)}",
-            human_size(info.nbytes) if info.tied_to is None else f"tied to {printable(info.tied_to)}",
-        )
-        for name, info in tensors.items()
-    ]
-    rows += [(printable(name), kind, "") for name, kind in inventory.others.items()]
-    shown = rows[:most_rows]
-    names, kinds = (max((len(row[column]) for row in shown), default=0) for column in (0, 1))
-    lines += [f"  {name:<{names}}  {kind:<{kinds}}  {size}".rstrip() for name, kind, size in shown]
-    lines += [f"  and {len(rows) - len(shown):,} more; print() shows all"] if len(shown) < len(rows) else []
-    lines += ["metadata:"] if inventory.metadata else []
-    lines += [printable(f"  {key}: {value}") for key, value in inventory.metadata.items()]
-    return "\n".join(lines)
+def _kind_of(leaf: Any) -> str:
+    if isinstance(leaf, Placeholder):
+        return repr(leaf)
+    return "unreadable" if type(leaf) is Unreadable else type(leaf).__name__
 
 
 def as_json(inventory: Inventory) -> dict[str, Any]:

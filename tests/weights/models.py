@@ -1,0 +1,22 @@
+"""A small model with a tie, float buffers, a counter and an integer buffer."""
+
+import torch
+from torch import nn
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.head = nn.Embedding(5, 3), nn.BatchNorm1d(3), nn.Linear(3, 5)
+        self.head.weight = self.embed.weight
+        self.register_buffer("positions", torch.arange(4))
+        for tensor in (self.norm.weight, self.norm.bias, self.norm.running_mean):
+            nn.init.normal_(tensor)
+
+
+FLOATS = ["embed.weight", "norm.weight", "norm.bias", "norm.running_mean", "norm.running_var", "head.bias"]
+
+
+def vector(model):
+    """Its floats, each tie once."""
+    return torch.cat([model.state_dict()[name].flatten() for name in FLOATS])

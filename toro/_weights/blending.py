@@ -1,0 +1,90 @@
+"""Interpolating and averaging tensors, in at least float32."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from toro._core.errors import ToroError, blend
+from toro._tensor.base import unwrap
+from toro._tensor.trees import sketch
+
+
+def wide_dtype(*dtypes: torch.dtype) -> torch.dtype:
+    """The dtype that holds all of `dtypes`, and float32."""
+    return functools.reduce(torch.promote_types, [d for d in dtypes if d.itemsize > 2], torch.float32)
+
+
+def as_scalar(value: Any) -> Any:
+    """`value` as a Python number or a 0-d torch tensor, or `None` if it is neither."""
+    if isinstance(value, numbers.Number):
+        return value.item() if hasattr(value, "item") else value  # numpy's
+    plain = unwrap(value)
+    return plain if isinstance(plain, torch.Tensor) and not plain.dim() else None
+
+
+def require_scalar(value: Any, subject: str) -> Any:
+    if (scalar := as_scalar(value)) is None:
+        raise blend(ToroError, TypeError)(f"{subject} is a number or a 0-d Tensor, not {sketch(value)}.")
+    return scalar
+
+
+def shares_of(weights: Iterable[Any] | None, count: int, operation: str) -> list[Any]:
+    """The `weights` of a mean of `count` terms, divided by their sum."""
+    given = [1] * count if weights is None else [require_scalar(w, f"{operation}: a weight") for w in weights]
+    if len(given) != count:
+        raise blend(ToroError, ValueError)(f"{operation}: there are {len(given)} weights for {count} models.")
+    total = sum(given)
+    if not isinstance(total, torch.Tensor) and not 0 < abs(total) < math.inf:
+        raise blend(ToroError, ValueError)(f"{operation}: the weights sum to {total}, so they give no mean.")
+    return [weight / total for weight in given]
+
+
+def blended(formula: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
+    """`formula` of the widened tensors, in their own dtype. An infinity that all share, as in a mask, stays."""
+    dtypes = [tensor.dtype for tensor in tensors]
+    first, *others = (tensor.to(wide_dtype(*dtypes)) for tensor in tensors)
+    shared = first.isinf()
+    for other in others:
+        shared = shared & (other == first)
+    result = formula(*(tensor.masked_fill(shared, 0) for tensor in (first, *others)))
+    return torch.where(shared, first, result).to(functools.reduce(torch.promote_types, dtypes))
+
+
+def mean(shares: list[Any], first: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    """Summed as steps from `first`, so that a tensor which no run changed keeps its bits."""
+    total = first
+    for share, other in zip(shares[1:], others, strict=True):
+        total = total + share * (other - first)
+    return total
+
+
+def lerp(t: Any, start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
+    return torch.lerp(start, end, t.to(start) if isinstance(t, torch.Tensor) else t)
+
+
+def slerp(t: Any, start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
+    """Along the arc, or along the line where a tensor is zero or the two are parallel."""
+    lengths = root(inner(start, start).real) * root(inner(end, end).real)
+    cosine = inner(start, end).real / lengths.where(lengths > 0, 1)
+    curved = (lengths > 0) & (cosine.abs() < 1 - torch.finfo(start.dtype).eps ** 0.5)
+    # The branch that is not taken must still have a finite gradient.
+    angle = cosine.where(curved, 0).acos()
+    arc = (((1 - t) * angle).sin() * start + (t * angle).sin() * end) / angle.sin()
+    return torch.where(curved, arc, lerp(t, start, end))
+
+
+def inner(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`sum` adds in pairs, where `dot` and `vector_norm` lose digits on a large tensor."""
+    dtype = wide_dtype(left.dtype, right.dtype)
+    return (left.to(dtype).conj() * right.to(dtype)).sum()
+
+
+def root(square: torch.Tensor) -> torch.Tensor:
+    """`sqrt`, with the gradient 0 at 0, as torch's norms have."""
+    return torch.where(square == 0, 0, square.where(square != 0, 1).sqrt())

@@ -1,0 +1,172 @@
+"""`merge` and `convert`: from files to a file, with one name's tensors in memory at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from toro._core.errors import DTypeError, ShapeError, ToroError, blend, require_function
+from toro._core.memory import parts_of
+from toro._core.messages import printable
+from toro._display.stats import Stats, extent
+from toro._display.values import readable
+from toro._storage.aliases import PathLike, Source
+from toro._storage.archive import Archive, Stored, Unreadable
+from toro._storage.failures import format_error
+from toro._storage.reading import read_tree
+from toro._storage.saving import save_tree
+from toro._storage.sources import open_source
+from toro._tensor.base import unwrap, wrap
+from toro._tensor.trees import sketch
+from toro._weights import blending
+from toro._weights.comparing import same_values
+from toro._weights.dotted import by_name, map_named, tensors_by_name
+from toro._weights.filling.casting import require_castable
+from toro._weights.pairing import Group, is_float, pair
+
+_PART = 1 << 17
+
+
+def merge(
+    f: Callable[..., Any],
+    *sources: Source,
+    out: PathLike,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | str | None = None,
+    keys: str | Iterable[str] | None = None,
+    variant: str | None = None,
+) -> None:
+    """Save `f` of the sources' tensors, a name at a time, without holding a whole model in memory.
+
+    The result has the names, dtypes, integers and plain values of the first source. Names, ties and
+    integers follow the rules of `Weights`, and are checked before `f` is first called.
+
+    Args:
+        f: Takes one Tensor from each source, in at least float32, and returns one of the same shape.
+        sources: Anything that `toro.load` opens.
+        out: Where to save, with the guarantees of `toro.save`. It may be one of the sources.
+        metadata: Strings to keep with the tensors. The default is the first source's.
+        max_shard_size: Split into shards of at most this many bytes, or a size such as `"5GB"`.
+        keys: Merge only these names and what is under them. A lone mapping, such as `state_dict`, is unpacked.
+        variant: Which files of a folder or repository to read, such as `"fp16"`.
+
+    Raises:
+        ToroError: A result overflows its dtype, or has a NaN or an inf that no source had. `out` is unchanged.
+    """
+    require_function(f, "merge")
+    if not sources:
+        raise blend(ToroError, TypeError)("merge: give a function and then at least one source.")
+    chosen = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+    with contextlib.ExitStack() as stack:
+        archives = [stack.enter_context(open_source(source, chosen, variant=variant)) for source in sources]
+        trees = [_unpacked(archive, chosen) for archive in archives]
+        labels = [printable(archive.name) for archive in archives]
+        made: dict[str, Stored] = {}
+        for group in pair("merge", [tensors_by_name(tree) for tree in trees], labels, _equal):
+            first = group.tensors[0]
+            merged = Stored(first.dtype, first.shape, functools.partial(_merged, f, group))
+            made |= dict.fromkeys(group.names, merged)
+        _save(map_named(made.get, trees[0]), archives[0], out, metadata, max_shard_size)
+
+
+def average(sources: Sequence[Source], weights: Sequence[float] | None, **options: Any) -> None:
+    """`merge` into the weighted mean."""
+    mean = functools.partial(blending.mean, blending.shares_of(weights, len(sources), "merge"))
+
+    def in_parts(*tensors: Any) -> torch.Tensor:
+        """A part at a time, since `blended` copies each of its operands."""
+        plain = unwrap(tensors)
+        result = torch.empty_like(plain[0])
+        for into, *parts in zip(*(parts_of(tensor, _PART) for tensor in (result, *plain)), strict=True):
+            into.copy_(blending.blended(mean, *parts))
+        return result
+
+    merge(in_parts, *sources, **options)
+
+
+def convert(
+    archive: Archive, out: str, keys: list[str] | None, dtype: torch.dtype | None, max_shard_size: int | None
+) -> int:
+    """Save what `archive` holds, with its real floats as `dtype` if one is given. Returns the number of tensors."""
+    tree = _unpacked(archive, keys)
+    tensors = tensors_by_name(tree)
+    casts: dict[Stored, Stored] = {}
+    for name, stored in tensors.items():
+        if dtype and stored.dtype.is_floating_point and stored.dtype != dtype and stored not in casts:
+            casts[stored] = Stored(dtype, stored.shape, functools.partial(_converted, name, stored, dtype))
+    tree = map_named(lambda name, leaf: casts.get(leaf, leaf) if name in tensors else leaf, tree)
+    _save(tree, archive, out, None, max_shard_size)
+    return len(tensors)
+
+
+def _unpacked(archive: Archive, keys: list[str] | None) -> dict[Any, Any]:
+    """The archive's tree. A model's names lose the one key that they were kept under."""
+    for leaf in by_name(archive.tree).values():
+        if isinstance(leaf, Unreadable):
+            raise format_error(leaf.reason)
+    inner = archive.tree.get(keys[0]) if keys and len(keys) == 1 else None
+    return inner if isinstance(inner, dict) else archive.tree
+
+
+def _save(
+    tree: Any,
+    origin: Archive,
+    out: PathLike,
+    metadata: Mapping[str, str] | None,
+    max_shard_size: int | str | None,
+) -> None:
+    to_npy = isinstance(out, (str, os.PathLike)) and os.fsdecode(out).lower().endswith(".npy")
+    if len(tensors_by_name(tree)) == len(by_name(tree)) == 1 and (origin.lone or to_npy):
+        [tree] = by_name(tree).values()
+    save_tree(tree, out, origin.metadata if metadata is None and not to_npy else metadata, max_shard_size)
+
+
+def _equal(first: Stored, second: Stored) -> bool:
+    return same_values(read_tree(first, ""), read_tree(second, ""))
+
+
+def _merged(f: Callable[..., Any], group: Group) -> torch.Tensor:
+    name, first = group.names[0], group.tensors[0]
+    dtype = blending.wide_dtype(*(stored.dtype for stored in group.tensors))
+    # A copy, since `f` may work in place, and a tensor that an archive holds in memory may be read again.
+    tensors = [read_tree(stored, name).to(dtype, copy=True) for stored in group.tensors]
+    before = [_extent(tensor) for tensor in tensors]
+    with torch.no_grad():
+        result = unwrap(f(*wrap(tensors)))
+    del tensors
+    subject = f"merge: the result for {name!r}"
+    if not isinstance(result, torch.Tensor) or not is_float(result):
+        raise blend(DTypeError, TypeError)(
+            f"{subject} must be a floating-point Tensor, not {sketch(result)}."
+        )
+    if tuple(result.shape) != tuple(first.shape):
+        raise blend(ShapeError, ValueError)(
+            f"{subject} must have shape {list(first.shape)}, not {sketch(result)}."
+        )
+    after = _extent(result)
+    if after.nan and not any(found.nan for found in before):
+        raise blend(ToroError, ValueError)(f"{subject} has a NaN that no source had. Nothing was changed.")
+    if after.posinf + after.neginf and not any(found.posinf + found.neginf for found in before):
+        raise blend(ToroError, ValueError)(f"{subject} has an inf that no source had. Nothing was changed.")
+    return _cast(result, after, first.dtype, subject)
+
+
+def _converted(name: str, stored: Stored, dtype: torch.dtype) -> torch.Tensor:
+    tensor = read_tree(stored, name)
+    return _cast(tensor, _extent(tensor), dtype, f"convert: {name!r}")
+
+
+def _extent(tensor: torch.Tensor) -> Stats:
+    return extent(readable(tensor, "merge"))
+
+
+def _cast(tensor: torch.Tensor, found: Stats, dtype: torch.dtype, subject: str) -> torch.Tensor:
+    """`tensor` as `dtype`. A real tensor fits if its extremes do."""
+    ends = [found.min or 0.0, found.max or 0.0, *[torch.inf] * bool(found.posinf + found.neginf)]
+    require_castable(tensor if tensor.is_complex() else tensor.new_tensor(ends), dtype, subject)
+    return tensor.detach().to("cpu", dtype)

@@ -1,0 +1,137 @@
+"""How a `Weights`, or the contents of a file, show in a terminal and in a notebook."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from toro._compat.modes import unobserved
+from toro._core.dtypes import short_name
+from toro._core.errors import ToroError
+from toro._core.progress import human_size
+from toro._display.headline import faults
+from toro._display.histogram import histogram, sampling_stride
+from toro._display.outline import SCREEN, Outline, Row
+from toro._display.stats import Stats, extent
+from toro._display.values import readable
+from toro._explain import describe
+from toro._weights.dotted import by_name
+
+_BINS, _MOST_COUNTED = 13, 20_000
+
+
+@dataclass
+class Entry:
+    """A tensor, or without a dtype any other value."""
+
+    label: str
+    dtype: torch.dtype | None = None
+    numel: int = 0
+    nbytes: int = 0
+    tied_to: str | None = None
+    stats: Stats | None = None
+    histogram: list[float] = field(default_factory=list)
+
+
+def row_of(entries: list[Entry]) -> Row:
+    measured = [entry.stats for entry in entries if entry.stats]
+    ends = [end for stats in measured for end in (stats.min, stats.max) if end is not None]
+    span = f"[{_figure(min(ends))}, {_figure(max(ends))}]" if ends else ""
+    first = entries[0]
+    if len(entries) == 1 and first.tied_to is not None:
+        return Row([first.label, "", f"tied to {first.tied_to}"], _alarm(entries, True))
+    tensors = [entry for entry in entries if entry.dtype]
+    size = human_size(sum(entry.nbytes for entry in tensors if entry.tied_to is None)) if tensors else ""
+    if len(entries) == 1:
+        return Row([first.label, size, span], _alarm(entries, True), histogram=first.histogram)
+    if all(entry.label == first.label for entry in entries):
+        label = f"{len(entries):,} x {first.label}"
+    else:
+        label = (
+            f"{len(entries):,} x {_dtypes(tensors)}"
+            if len(tensors) == len(entries)
+            else f"{len(entries):,} entries"
+        )
+    # The range of a module is that of its weights, not of its counters.
+    floats = [entry for entry in tensors if entry.dtype and entry.dtype.is_floating_point]
+    span = row_of(floats).cells[2] if 0 < len(floats) < len(tensors) else span
+    return Row([label, size, span], _alarm(entries))
+
+
+def totals(entries: Sequence[Entry]) -> str:
+    tensors = [entry for entry in entries if entry.dtype]
+    distinct = [entry for entry in tensors if entry.tied_to is None]
+    count, values = f"{len(tensors):,} tensor{'s' * (len(tensors) != 1)}", sum(e.numel for e in distinct)
+    return f"{count}, {values:,} value{'s' * (values != 1)}, {human_size(sum(e.nbytes for e in distinct))}"
+
+
+def text_of(weights: Mapping[Any, Any]) -> str:
+    entries = _entries(weights, False)
+    return "\n".join([_title(entries), *Outline(entries, row_of).lines(SCREEN)])
+
+
+def page_of(weights: Mapping[Any, Any]) -> str:
+    entries = _entries(weights, True)
+    return Outline(entries, row_of).page([_title(entries)])
+
+
+def brief(value: Any) -> str:
+    """A value that is not a tensor, on part of one line."""
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 40 else text[:37] + "..."
+
+
+def _title(entries: dict[str, Entry]) -> str:
+    everything = list(entries.values())
+    alarm = _alarm([entry for entry in everything if entry.tied_to is None], True)
+    return ", ".join(filter(None, [f"Weights: {totals(everything)}", _dtypes(everything), alarm]))
+
+
+def _dtypes(entries: Sequence[Entry]) -> str:
+    return "/".join(dict.fromkeys(short_name(entry.dtype) for entry in entries if entry.dtype))
+
+
+def _figure(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value + 0.0:.3g}"
+
+
+def _alarm(entries: Sequence[Entry], counts: bool = False) -> str:
+    measured = [entry.stats for entry in entries if entry.stats]
+    nan, posinf, neginf = (sum(getattr(s, kind) for s in measured) for kind in ("nan", "posinf", "neginf"))
+    found = faults(Stats(None, None, None, None, 0, nan, posinf, neginf))
+    return ", ".join(found if counts else [fault.split()[1] for fault in found])
+
+
+def _entries(weights: Mapping[Any, Any], histograms: bool) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    first_names: dict[int, str] = {}
+    with unobserved():
+        for name, leaf in by_name(weights).items():
+            if not isinstance(leaf, torch.Tensor):
+                entries[name] = Entry(brief(leaf))
+            elif (first := first_names.setdefault(id(leaf), name)) != name:
+                entries[name] = Entry(describe(leaf), leaf.dtype, tied_to=first, stats=entries[first].stats)
+            else:
+                entries[name] = _measured(leaf, histograms)
+    return entries
+
+
+def _measured(tensor: torch.Tensor, with_histogram: bool) -> Entry:
+    entry = Entry(describe(tensor), tensor.dtype)
+    try:
+        entry.numel = math.prod(tensor.shape)
+        entry.nbytes = entry.numel * tensor.itemsize
+        values = readable(tensor, "repr")
+        if values.is_sparse:
+            entry.nbytes = values.values().nbytes + values.indices().nbytes
+        entry.stats = found = extent(values)
+        if with_histogram and found.min is not None and found.max is not None and found.min < found.max:
+            stride = sampling_stride(values, _MOST_COUNTED)
+            entry.histogram = histogram(values, found.min, found.max, _BINS, stride).tolist()
+    except (ToroError, RuntimeError, ValueError):  # no values here, as on the meta device
+        pass
+    return entry
