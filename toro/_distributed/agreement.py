@@ -25,6 +25,11 @@ def is_in_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def place_in_group() -> tuple[int, int]:
+    """This process's rank, and the number of ranks. Without a group it is rank 0 of 1."""
+    return (dist.get_rank(), dist.get_world_size()) if is_in_group() else (0, 1)
+
+
 def require_group(operation: str) -> None:
     if not is_in_group():
         raise blend(ToroError, RuntimeError)(

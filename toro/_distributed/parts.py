@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
+from toro._compat.views import base_of
 from toro._core.dtypes import short_name
 from toro._core.errors import DeviceError, blend
+from toro._core.memory import memory_of
 from toro._core.subscripts import first_axes
 
 if TYPE_CHECKING:
@@ -91,10 +93,26 @@ def whole_here(tensor: torch.Tensor, operation: str) -> torch.Tensor:
     )
 
 
+def is_gathered_copy(tensor: DTensor) -> bool:
+    """Whether torch passes `tensor` off as a view, though it had to collect the values from other ranks."""
+    base = None if torch.compiler.is_compiling() else base_of(tensor)
+    return is_distributed(base) and memory_of(local_part(tensor)) is not memory_of(local_part(base))
+
+
+def lost_write(tensor: DTensor) -> DeviceError:
+    return blend(DeviceError, RuntimeError)(
+        f"{short_name(tensor.dtype)}{list(tensor.shape)} was cut from a tensor along its sharded axis, so it is a"
+        " copy, and a change in place would not reach that tensor. Call .unshard() before the cut, or .clone()"
+        " after it to change only the copy."
+    )
+
+
 def require_writable(tensor: torch.Tensor, entries: Sequence[Any]) -> None:
     """Refuse an index that cuts a sharded axis. torch would collect a copy, write to that, and drop it."""
     if not is_distributed(tensor):
         return
+    if is_gathered_copy(tensor):
+        raise lost_write(tensor)
     sharded = {getattr(placement, "dim", None) for placement in tensor.placements}
     for entry, axis in zip(entries, first_axes(entries, tensor.dim()), strict=False):
         is_all = entry is None or entry is ... or (isinstance(entry, slice) and entry == slice(None))
