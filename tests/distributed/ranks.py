@@ -26,7 +26,9 @@ def _context():
         pytest.skip("needs torch.distributed and fork")
     context = multiprocessing.get_context("forkserver")
     heavy = ["torch.distributed.checkpoint", "torch.distributed.tensor", "torch.distributed.fsdp"]
-    context.set_forkserver_preload([*heavy, "torch._dynamo", "pytest", "toro._training.checkpoints.contents"])
+    context.set_forkserver_preload(
+        [*heavy, "torch._dynamo", "pytest", "toro._training.checkpoints.joint_saving"]
+    )
     # A process that has looked for a GPU cannot pass it on to a fork.
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
         importlib.import_module("multiprocessing.forkserver").ensure_running()

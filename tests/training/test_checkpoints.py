@@ -18,7 +18,7 @@ from toro import DTypeError, FormatError, ShapeError, Tensor, ToroError
 
 RESUME = """
 import sys, torch, toro
-from tests.weights.training import set_up, train
+from tests.training.resuming import set_up, train
 torch.set_num_threads(int(sys.argv[1]))
 for path in sys.argv[2:]:
     run = set_up(seed=99)
@@ -83,8 +83,8 @@ def test_extras_come_back_and_plain_torch_opens_the_file(tmp_path):
 
 def test_an_extra_that_could_not_be_loaded_keeps_the_old_checkpoint(checkpoint):
     before = checkpoint.read_bytes()
-    with pytest.raises(FormatError, match=r"'scaler' is of type GradScaler.*state_dict\(\)"):
-        toro.save_checkpoint(checkpoint, **trained(), scaler=torch.amp.GradScaler("cpu"))
+    with pytest.raises(FormatError, match=r"'scalers.0' is of type GradScaler.*state_dict\(\)"):
+        toro.save_checkpoint(checkpoint, **trained(), scalers=[torch.amp.GradScaler("cpu")])
     with pytest.raises(FormatError, match=r"'args' is of type Namespace.*\.pt"):
         toro.save_checkpoint(checkpoint.with_suffix(".safetensors"), args=argparse.Namespace())
     assert (checkpoint.read_bytes(), listing(checkpoint.parent)) == (before, ["c.pt"])

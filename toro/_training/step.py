@@ -68,9 +68,10 @@ def _minimize_with_options(
         before = take_up(optimizers)
         calls = before.calls + 1
         if accelerated is not None and accumulate == 1 and accelerated.gradient_state.num_steps > 1:
-            divisor, is_last = accelerated.gradient_state.num_steps, accelerated.gradient_state.sync_gradients
+            size, is_last = accelerated.gradient_state.num_steps, accelerated.gradient_state.sync_gradients
         else:
-            divisor, is_last = max(int(accumulate), calls), calls >= accumulate
+            size, is_last = int(accumulate), calls >= accumulate
+        divisor = max(size, calls)
         # Scaling a one reads the scale without waiting for its device.
         scale = None if scaler is None or divisor == 1 else scaler.scale(torch.ones((), device=loss.device))
         if before.calls:

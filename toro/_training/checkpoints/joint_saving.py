@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import errno
+import hashlib
+import io
 import os
 from typing import Any
 
@@ -56,6 +58,23 @@ def save_together(tree: dict[str, Any], path: Any) -> None:
         if isinstance(error, CheckpointException):
             raise first_failure({rank: cause for rank, (cause, _) in error.failures.items()}) from None
         raise
+
+
+def by_rank(states: dict[str, Any]) -> dict[str, list[Any]]:
+    """Each rank's version of those `states` that are not the same on all ranks, as a data loader's is not."""
+    with agreed() as step:
+        local = map_leaves(states, lambda leaf: leaf.detach().cpu() if torch.is_tensor(leaf) else leaf)
+        step.mine = {name: _digest(state) for name, state in local.items()}
+    _require_alike([dict.fromkeys(map(repr, digests), "given") for digests in step.everyones])
+    differing = [name for name in states if len({digests[name] for digests in step.everyones}) > 1]
+    with agreed() as step:
+        step.mine = {name: local[name] for name in differing}
+    return {name: [theirs[name] for theirs in step.everyones] for name in differing}
+
+
+def _digest(state: Any) -> bytes:
+    torch.save(state, buffer := io.BytesIO())
+    return hashlib.sha256(buffer.getbuffer()).digest()
 
 
 def _split(tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, DTensor]]:

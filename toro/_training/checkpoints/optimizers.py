@@ -1,111 +1,154 @@
-"""Pairing a saved optimizer state with the parameters of a live optimizer."""
+"""What a checkpoint notes of an optimizer, and pairing its saved state with the parameters of a live one."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
-from toro._core.errors import ShapeError, ToroError, blend
+from toro._core.errors import ShapeError, ToroError
 from toro._core.memory import tie_of
 from toro._distributed.parts import is_distributed
 from toro._storage.names import leaves
+from toro._storage.reading import read_tree
+from toro._training.accumulation import (
+    PENDING,
+    Accumulation,
+    gradients_of,
+    others_parked,
+    parameters_of,
+    unwrapped,
+)
+from toro._training.checkpoints.objects import Objects, misfit
 from toro._weights.filling.casting import require_castable
-from toro._weights.filling.fill import Target
 from toro._weights.filling.joint_loading import misplacement
 from toro._weights.filling.matching import without_wrappers
 
-
-def parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+Names = dict[Hashable, str]
 
 
-def describe_parameters(optimizer: Any, target: Target | None) -> list[list[Any]]:
-    """The name in the model, or `None`, and then the sizes of each parameter, in the optimizer's order."""
-    names: dict[Any, str] = {}
-    for name, slot in target.slots.items() if target else ():
-        if isinstance(slot, torch.Tensor) and not torch.nn.parameter.is_lazy(slot):
-            names[tie_of(slot)] = min(without_wrappers(name), names.get(tie_of(slot), without_wrappers(name)))
-    return [
-        [None] if torch.nn.parameter.is_lazy(tensor) else [names.get(tie_of(tensor)), *tensor.shape]
-        for tensor in parameters_of(optimizer)
-    ]
+def parameter_names(objects: Objects) -> Names:
+    """A name for each tensor of the models. Those that `model` lacks start with their model's keyword."""
+    names: Names = {}
+    for keyword in sorted(objects.targets, key=lambda keyword: (keyword != "model", keyword)):
+        prefix = "" if keyword == "model" else f"{keyword}."
+        slots = {without_wrappers(name): slot for name, slot in objects.targets[keyword].slots.items()}
+        for name in sorted(slots):
+            if isinstance(slots[name], torch.Tensor) and not is_lazy(slots[name]):
+                names.setdefault(tie_of(slots[name]), prefix + name)
+    return names
 
 
-def misfit(file: str, cause: str, kind: type[ToroError] = ToroError) -> ToroError:
-    return blend(kind, ValueError)(f"load_checkpoint: {file} does not fit: {cause}. Nothing was changed.")
+def describe(optimizer: Any, names: Names) -> dict[str, Any]:
+    """What `state_dict` leaves out: which parameters these are, and an accumulation that is under way."""
+    optimizer = unwrapped(optimizer)
+    parameters = parameters_of(optimizer)
+    notes: dict[str, Any] = {
+        "parameters": [[None] if is_lazy(p) else [names.get(tie_of(p)), *p.shape] for p in parameters],
+        "dtypes": [str(parameter.dtype) for parameter in parameters],
+    }
+    if pending := PENDING.get(optimizer):
+        counts = {"calls": pending.calls, "divisor": pending.divisor, "scale": pending.scale}
+        notes["accumulation"] = {**counts, "gradients": gradients_of(optimizer)}
+    return notes
 
 
-def _saved_moments(optimizer: Any, state: dict[str, Any], file: str) -> list[dict[Any, Any]]:
-    """Each parameter's part of the saved `state`, in the optimizer's order."""
-    try:
-        groups = [list(group["params"]) for group in state["param_groups"]]
-        moments = [state["state"].get(key, {}) for group in groups for key in group]
-        valid = all(isinstance(each, dict) for each in moments)
-    except (KeyError, TypeError, AttributeError):
-        valid = False
-    if not valid:
-        raise misfit(file, "its optimizer entry is not the state of a torch optimizer")
-    theirs, ours = list(map(len, groups)), [len(group["params"]) for group in optimizer.param_groups]
-    if theirs != ours:
-        raise misfit(file, f"its optimizer has groups of {theirs} parameters, and this one of {ours}")
-    return moments
+class OptimizerPlan:
+    """An optimizer's saved state, read and checked against the live one, which is not touched until `load`."""
 
+    def __init__(
+        self, keyword: str, optimizer: Any, state: Any, notes: dict[str, Any], names: Names, file: str
+    ) -> None:
+        self._keyword, self._optimizer, self._file = keyword, optimizer, file
+        self._parameters = parameters_of(optimizer)
+        live = describe(optimizer, names)
+        self._has_old_dtypes = notes.get("dtypes") == live["dtypes"]
+        moments = self._moments_in(state)
+        self._accumulation = dict(notes.get("accumulation") or {})
+        gradients = [{"gradient": each} for each in self._accumulation.pop("gradients", ())]
+        if any(parameter.is_meta for parameter in self._parameters):
+            cure = "Load the model alone first, then make the optimizer and load that"
+            raise self._misfit(f"the parameters of {keyword}= are on the meta device. {cure}")
+        if any(map(is_distributed, self._parameters)):
+            self._distribute(moments, gradients)
+        self.state, self._accumulation, gradients = read_tree([state, self._accumulation, gradients], file)
+        self._gradients = [each["gradient"] for each in gradients]
+        self._require_same_settings()
+        self._require_same_parameters(notes.get("parameters"), live["parameters"])
 
-def distribute(optimizer: Any, state: dict[str, Any], file: str) -> None:
-    """In the unread `state`, put DTensors in place of what goes with distributed parameters."""
-    from toro._weights.filling.resharding import distribute_moments
+    def _misfit(self, cause: str, kind: type[ToroError] = ToroError) -> ToroError:
+        return misfit(self._file, cause, kind)
 
-    pairs = list(zip(parameters_of(optimizer), _saved_moments(optimizer, state, file), strict=True))
-    for number, (parameter, _) in enumerate(pairs):
-        if cause := misplacement(f"the optimizer's parameter {number}", parameter, None):
-            raise misfit(file, cause)
-    distribute_moments([(tensor, moments) for tensor, moments in pairs if is_distributed(tensor)], file)
+    def _moments_in(self, state: Any) -> list[dict[Any, Any]]:
+        """Each parameter's part of the saved `state`, in the optimizer's order."""
+        try:
+            groups = [list(group["params"]) for group in state["param_groups"]]
+            moments = [state["state"].get(key, {}) for group in groups for key in group]
+            valid = all(isinstance(each, dict) for each in moments)
+        except (LookupError, TypeError, AttributeError):
+            valid = False
+        if not valid:
+            raise self._misfit(f"its {self._keyword} entry is not the state of a torch optimizer")
+        theirs, ours = list(map(len, groups)), [len(each["params"]) for each in self._optimizer.param_groups]
+        if theirs != ours:
+            raise self._misfit(
+                f"its {self._keyword} has groups of {theirs} parameters, and this one of {ours}"
+            )
+        return moments
 
+    def _distribute(self, *unread: list[dict[Any, Any]]) -> None:
+        """Put DTensors in place of what goes with distributed parameters."""
+        from toro._weights.filling.resharding import distribute_moments
 
-def require_same_parameters(
-    optimizer: Any, state: dict[str, Any], own: dict[str, Any], target: Target | None, file: str
-) -> None:
-    """torch pairs an optimizer's state with its parameters by position, and compares only their number."""
-    moments = list(map(leaves, _saved_moments(optimizer, state, file)))
-    for name, value in getattr(optimizer, "defaults", {}).items():
-        # Later releases of torch add switches, but the numbers tell one kind of optimizer from another.
-        if type(value) in (int, float, tuple) and any(name not in group for group in state["param_groups"]):
-            raise misfit(file, f"its optimizer has no {name}, so it is not {type(optimizer).__name__}")
-    is_cast = not _has_old_dtypes(optimizer, own)
-    saved, current = own.get("parameters"), describe_parameters(optimizer, target)
-    for number, (parameter, (name, *shape)) in enumerate(zip(parameters_of(optimizer), current, strict=True)):
-        label = f"the optimizer's parameter {number}" + (f" ({name})" if name else "")
-        tensors = {key: value for key, value in moments[number].items() if isinstance(value, torch.Tensor)}
-        usual = [
-            tensors[key] for key in ("exp_avg", "momentum_buffer", "square_avg", "sum") if key in tensors
-        ]
-        old_name, *old_shape = saved[number] if saved else [None, *(usual[0] if usual else parameter).shape]
-        if name and old_name and name != old_name:
-            raise misfit(file, f"{label} was {old_name}. Give the optimizer its parameters in the same order")
-        if shape != old_shape:
-            raise misfit(file, f"{label} has the shape {shape}, and had {old_shape}", ShapeError)
-        for key, value in tensors.items():
-            # torch casts all state but the step count to the parameter's dtype.
-            if key != "step" and parameter.is_floating_point() and is_cast:
-                require_castable(value, parameter.dtype, f"load_checkpoint: {key} of {label} in {file}")
+        for number, parameter in enumerate(self._parameters):
+            if cause := misplacement(f"the {self._keyword}'s parameter {number}", parameter, None):
+                raise self._misfit(cause)
+        pairs = [pair for each in unread for pair in zip(self._parameters, each, strict=False)]
+        distribute_moments([(tensor, entry) for tensor, entry in pairs if is_distributed(tensor)], self._file)
 
+    def _require_same_settings(self) -> None:
+        """Later releases of torch add switches, but the numbers tell one kind of optimizer from another."""
+        for name, value in getattr(self._optimizer, "defaults", {}).items():
+            if type(value) in (int, float, tuple) and any(name not in g for g in self.state["param_groups"]):
+                kind = type(unwrapped(self._optimizer)).__name__
+                raise self._misfit(f"its {self._keyword} has no {name}, so it is not {kind}")
 
-def describe_dtypes(optimizer: Any) -> list[str]:
-    return [str(parameter.dtype) for parameter in parameters_of(optimizer)]
+    def _require_same_parameters(self, saved: list[list[Any]] | None, live: list[list[Any]]) -> None:
+        """torch pairs an optimizer's state with its parameters by position, and compares only their number."""
+        for number, moments in enumerate(self._moments_in(self.state)):
+            parameter, (name, *shape) = self._parameters[number], live[number]
+            label = f"the {self._keyword}'s parameter {number}" + (f" ({name})" if name else "")
+            tensors = {key: value for key, value in leaves(moments).items() if torch.is_tensor(value)}
+            usual = [tensors[k] for k in ("exp_avg", "momentum_buffer", "square_avg", "sum") if k in tensors]
+            old_name, *old_shape = saved[number] if saved else [None, *(usual[0].shape if usual else shape)]
+            if name and old_name and name != old_name:
+                raise self._misfit(
+                    f"{label} was {old_name}. Give the optimizer its parameters in the same order"
+                )
+            if shape != old_shape and not is_lazy(parameter):
+                raise self._misfit(f"{label} has the shape {shape}, and had {old_shape}", ShapeError)
+            if self._gradients and self._gradients[number] is not None:
+                tensors["the gradient"] = self._gradients[number]
+            for key, value in tensors.items():
+                # torch casts all state but the step count to the parameter's dtype.
+                if key != "step" and parameter.is_floating_point() and not self._has_old_dtypes:
+                    require_castable(
+                        value, parameter.dtype, f"load_checkpoint: {key} of {label} in {self._file}"
+                    )
 
-
-def _has_old_dtypes(optimizer: Any, own: dict[str, Any]) -> bool:
-    return own.get("dtypes") == describe_dtypes(optimizer)
-
-
-def load_state(optimizer: Any, state: dict[str, Any], own: dict[str, Any], file: str) -> None:
-    """`load_state_dict`, but state that is wider than its parameter, such as master weights, is not rounded."""
-    moments = [dict(saved) for saved in _saved_moments(optimizer, state, file)]
-    optimizer.load_state_dict(state)
-    if _has_old_dtypes(optimizer, own):
-        for parameter, saved in zip(parameters_of(optimizer), moments, strict=True):
-            live = optimizer.state.get(parameter, {})
+    def load(self, undo: contextlib.ExitStack) -> None:
+        """`load_state_dict`, but state that is wider than its parameter, such as master weights, is not rounded."""
+        inner = unwrapped(self._optimizer)
+        # Loading replaces these two attributes, and leaves the old objects as they were.
+        undo.callback(setattr, inner, "param_groups", inner.param_groups)
+        undo.callback(setattr, inner, "state", inner.state)
+        moments = [dict(saved) for saved in self._moments_in(self.state)]
+        self._optimizer.load_state_dict(self.state)
+        for parameter, saved in zip(self._parameters, moments, strict=True) if self._has_old_dtypes else ():
+            live = inner.state.get(parameter, {})
             for key, value in live.items():
                 if (
                     torch.is_tensor(value)
@@ -113,3 +156,30 @@ def load_state(optimizer: Any, state: dict[str, Any], own: dict[str, Any], file:
                     and saved[key].dtype != value.dtype
                 ):
                     live[key] = saved[key].to(value.device)
+        # Moving the gradients may run out of memory, so it is done while the load can still be undone.
+        self._gradients = list(map(_as_gradient, self._gradients, self._parameters))
+
+    def resume_accumulation(self) -> None:
+        """Take up the saved accumulation, or none, in place of any that is under way. This cannot fail."""
+        inner = unwrapped(self._optimizer)
+        PENDING.pop(inner, None)
+        if self._accumulation:
+            with others_parked([inner]):
+                for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
+                    parameter.grad = gradient
+            saved = self._accumulation
+            PENDING[inner] = Accumulation(
+                saved["calls"], saved["divisor"], saved["scale"], is_interleaved=True
+            )
+
+
+def _as_gradient(saved: torch.Tensor | None, parameter: torch.Tensor) -> torch.Tensor | None:
+    """`saved` as autograd would have stored it for `parameter`. Fused optimizers insist on its strides."""
+    if saved is None or is_distributed(saved):
+        return None if saved is None else saved.to(parameter.dtype)
+    if is_lazy(parameter):
+        return saved.to(parameter.device, parameter.dtype)
+    dtype = parameter.grad_dtype or saved.dtype  # type: ignore[attr-defined]
+    if saved.layout is not torch.strided:
+        return saved.to(parameter.device, dtype)
+    return torch.empty_like(parameter, dtype=dtype).copy_(saved)

@@ -1,0 +1,225 @@
+"""`load_checkpoint`: every read and every check first, and then changes that all happen or are all undone."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from toro._core.errors import ToroError, blend
+from toro._core.messages import listing, printable
+from toro._core.signals import deferred_signals
+from toro._distributed.agreement import agreed, place_in_group
+from toro._distributed.parts import is_distributed
+from toro._storage.aliases import Source
+from toro._storage.failures import damaged, format_error
+from toro._storage.placeholders import Placeholder
+from toro._storage.reading import read_tree
+from toro._storage.sources import open_source
+from toro._tensor.trees import leaves
+from toro._training.accumulation import unwrapped
+from toro._training.checkpoints import random_state
+from toro._training.checkpoints.objects import (
+    USUAL,
+    VERSION,
+    Objects,
+    Stateful,
+    keeping_grad_mode,
+    load_state,
+    misfit,
+    require_same_schedule,
+)
+from toro._training.checkpoints.optimizers import OptimizerPlan, parameter_names
+from toro._weights.filling.joint_loading import fingerprint, require_one_version
+from toro._weights.filling.matching import OWN, WRAPPERS
+from toro._weights.state import wrapped
+
+# The names under which other people's checkpoints keep each part.
+_SPELLINGS = {
+    "model": WRAPPERS,
+    "optimizer": ("optimizer", "optimizer_state_dict"),
+    "scheduler": ("scheduler", "scheduler_state_dict", "lr_scheduler"),
+}
+# Lightning keeps a list of each, in the order of `configure_optimizers`.
+_LISTS = {"optimizer": "optimizer_states", "scheduler": "lr_schedulers"}
+
+
+def load_checkpoint(
+    path: Source,
+    model: Any = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    scheduler: Stateful | None = None,
+    **more: Stateful | torch.nn.Module | torch.Generator | None,
+) -> dict[str, Any]:
+    """Restore the given objects in place, and the global random state: all of them, or on any error none.
+
+    If the objects hold a DTensor, every rank calls this. The checkpoint may be of any number of ranks.
+
+    Args:
+        path: Anything that `toro.load` opens: a checkpoint of toro's, of Lightning's, or a usual dict.
+        model: A module, or a tree of Tensors.
+        optimizer: An accumulation that was under way continues with the next call of `minimize`.
+        scheduler: Its learning rate scheduler.
+        **more: Further objects, under the keywords with which they were saved.
+
+    Returns:
+        The extras, with Tensors for tensors, and the state of any further object that was not given.
+    """
+    return restore(
+        path, objects_to_load({"model": model, "optimizer": optimizer, "scheduler": scheduler, **more})
+    )
+
+
+def objects_to_load(keywords: dict[str, Any]) -> Objects:
+    objects = Objects(keywords, "load_checkpoint")
+    for name, value in keywords.items():
+        if value is not None and name not in objects.kinds:
+            raise blend(ToroError, TypeError)(
+                f"load_checkpoint: {name}= is of type {type(value).__name__}, which has no load_state_dict, so it"
+                f" cannot be restored in place. Leave it out, and take [{name!r}] from the result."
+            )
+    return objects
+
+
+def restore(source: Any, objects: Objects) -> dict[str, Any]:
+    together = any(map(is_distributed, objects.tensors()))
+    with keeping_grad_mode():
+        with agreed(together) as step, open_source(source) as archive:
+            step.mine = together and (archive.name, fingerprint(archive))
+            load = _Load(objects, dict(archive.tree), archive.name, together)
+        require_one_version(step.everyones, "load_checkpoint")
+        with deferred_signals():
+            load.apply()
+    return load.extras
+
+
+class _Load:
+    """A checkpoint that has been read and checked against the objects. They are not touched until `apply`."""
+
+    def __init__(self, objects: Objects, tree: dict[Any, Any], file: str, together: bool) -> None:
+        self._objects, self._file, self._together = objects, file, together
+        self._own = _own_part(tree.pop(OWN, None), file)
+        states = self._take_states(tree)
+        self._models = [(target, target.plan(states[name], file)) for name, target in objects.targets.items()]
+        names = parameter_names(objects)
+        self._optimizers = [
+            OptimizerPlan(name, optimizer, states[name], self._notes(name, unwrapped(optimizer)), names, file)
+            for name, optimizer in objects.of("optimizer").items()
+        ]
+        others = objects.of("scheduler", "generator", "other")
+        self._others = read_tree({name: self._of_this_rank(name, states[name]) for name in others}, file)
+        for name, scheduler in objects.of("scheduler").items():
+            self._notes(name, scheduler)
+            require_same_schedule(name, self._others[name], scheduler.state_dict(), file)
+        self._random = read_tree(
+            {key: self._own[key] for key in self._own.keys() & {"random", "ranks"}}, file
+        )
+        self.extras = wrapped(read_tree(tree, file))
+
+    def _take_states(self, tree: dict[Any, Any]) -> dict[str, Any]:
+        """Remove the objects' states from `tree`, which leaves the extras."""
+        held, states = list(map(str, tree)), {}
+        for name, spellings in _SPELLINGS.items():
+            for key in (name,) if self._own else spellings:
+                if isinstance(tree.get(key), dict):
+                    states[name] = tree.pop(key)
+                    break
+        kinds = self._objects.kinds
+        states |= {name: tree.pop(name) for name in kinds if name in tree and name not in USUAL}
+        for kind, key in () if self._own else _LISTS.items():
+            if isinstance(tree.get(key), list):
+                wanted = [name for name in kinds if kinds[name] == kind and name not in states]
+                states |= self._paired(wanted, tree.pop(key), kind)
+        for name, kind in kinds.items():
+            self._refuse_placeholders(name, states.get(name, tree.get(name)))
+            if name not in states or (kind == "model" and not isinstance(states[name], dict)):
+                cure = " For plain weights, use toro.load_into." if name == "model" and not self._own else ""
+                raise format_error(f"{self._file} has no {name} state. It holds {listing(held)}.{cure}")
+        return states
+
+    def _paired(self, keywords: list[str], states: list[Any], kind: str) -> dict[str, Any]:
+        if keywords and states and len(keywords) != len(states):
+            cure = "Pass each under a keyword of its own, in the order of configure_optimizers"
+            raise misfit(self._file, f"it has {len(states)} of the kind {kind}, not {len(keywords)}. {cure}")
+        return dict(zip(keywords, states, strict=False))
+
+    def _refuse_placeholders(self, name: str, state: Any) -> None:
+        for path, leaf in leaves(state, name):
+            if isinstance(leaf, Placeholder):
+                raise format_error(
+                    f"{self._file} holds a {printable(leaf.name)} at {printable(path)}, which could be built only"
+                    f" by running its code. Nothing was changed. Leave out {name}= to restore the rest."
+                )
+
+    def _notes(self, name: str, holder: Any) -> dict[str, Any]:
+        """What toro noted of an optimizer or a scheduler, which must be of the class that was saved."""
+        notes: dict[str, Any] = self._own if name in USUAL else self._own.get("objects", {}).get(name, {})
+        saved, classes = notes.get(name if name in USUAL else "class"), (holder, self._objects.values[name])
+        if saved is not None and saved not in (type(each).__name__ for each in classes):
+            raise misfit(self._file, f"its {name} is {printable(str(saved))}, not {type(holder).__name__}")
+        return notes
+
+    def _of_this_rank(self, name: str, state: Any) -> Any:
+        states = self._own.get("by_rank", {}).get(name)
+        if states is None:
+            return state
+        rank, count = place_in_group()
+        if len(states) != count:
+            cause = f"each of {len(states)} ranks saved its own {name}, which cannot resume on {count}"
+            raise misfit(self._file, f"{cause}. Leave out {name}=")
+        return states[rank]
+
+    def apply(self) -> None:
+        with contextlib.ExitStack() as undo:
+            with agreed(self._together):
+                with self._random_errors():
+                    random_state.start_gpus_for(self._random_states())
+                undo.callback(random_state.restore, random_state.capture())
+                for plan in self._optimizers:
+                    plan.load(undo)
+                for name, state in self._others.items():
+                    load_state(self._objects.values[name], state, undo)
+                self._restore_random()
+            # A model's copies cannot be undone, so each makes them only once all that follow it have succeeded.
+            commit: Any = undo.pop_all
+            for target, values in self._models:
+                commit = functools.partial(target.apply, values, commit, self._together)
+            commit()
+        self._restore_random()  # a module may draw numbers as it loads
+        for plan in self._optimizers:
+            plan.resume_accumulation()
+
+    def _random_states(self) -> list[dict[str, Any]]:
+        return (self._random.get("ranks") or [self._random["random"]]) if self._own else []
+
+    def _restore_random(self) -> None:
+        gpus = random_state.gpus_of(self._objects.tensors())
+        with self._random_errors():
+            if "ranks" in self._own or (self._own and self._together):
+                random_state.restore_for_rank(self._random_states(), place_in_group()[0], gpus)
+            elif self._own:
+                random_state.restore(self._random["random"], gpus)
+
+    @contextlib.contextmanager
+    def _random_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            cause = f"holds a random state that cannot be restored here ({error})"
+            raise format_error(f"{self._file} {cause}.") from error
+
+
+def _own_part(own: Any, file: str) -> dict[str, Any]:
+    if own is None:
+        return {}
+    if not isinstance(own, dict) or type(own.get("version")) is not int:
+        raise damaged(file, f"its {OWN} entry is malformed")
+    if own["version"] > VERSION:
+        raise format_error(
+            f"{file} is a checkpoint of version {own['version']}, and this release reads up to {VERSION}."
+            " Upgrade toro."
+        )
+    return own
