@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from toro._core.errors import GradError, blend
@@ -14,12 +16,23 @@ def refuse_hidden_tensors(module: torch.nn.Module, operation: str) -> None:
     registered = {id(parameter) for parameter in module.parameters()}
     for prefix, part in module.named_modules():
         for name, value in vars(part).items():
-            held: list[Base] = []
-            replace(value, Base, held.append)
             # A non-leaf is a stored activation, which nobody expects to be trained or saved.
-            if any(t.raw.requires_grad and t.raw.is_leaf and id(t.raw) not in registered for t in held):
+            if any(raw.is_leaf and id(raw) not in registered for raw in tracked_in(value)):
                 raise blend(GradError, TypeError)(
                     f"{operation}: {type(module).__name__}.{prefix + '.' if prefix else ''}{name} holds a"
-                    " tracked Tensor, which nn.Module does not register, so it would be neither trained"
-                    " nor saved. Store `torch.nn.Parameter(tensor.raw)` instead."
+                    " tracked Tensor that is not registered, so it would be neither trained nor saved. To"
+                    " train it, assign it to a name of its own in the __init__ of a toro.Module. To only"
+                    " keep its values, store its .detach()."
                 )
+
+
+def tracked_in(tree: Any) -> list[torch.Tensor]:
+    """What the tracked Tensors in `tree` wrap."""
+    held: list[Base] = []
+
+    def note(tensor: Base) -> Base:
+        held.append(tensor)
+        return tensor
+
+    replace(tree, Base, note)
+    return [tensor.raw for tensor in held if tensor.raw.requires_grad]
