@@ -1,4 +1,4 @@
-"""What `toro.Module` knows of the insides of `nn.Module`, and of who is calling it."""
+"""What `Module`, `capture` and `patch` know of the insides of `nn.Module`, and of who is calling it."""
 
 from __future__ import annotations
 
@@ -49,7 +49,26 @@ def is_computing(module: nn.Module) -> bool:
             return False
         if home == "toro._training.border" or (home, name) == ("torch.nn.modules.module", "_call_impl"):
             return True
+    return in_backward()
+
+
+def in_backward() -> bool:
+    """Whether this thread runs a backward pass, in which a checkpoint calls its modules a second time."""
     return bool(getattr(torch._C, "_current_graph_task_id", lambda: -1)() != -1)
+
+
+def in_checkpoint() -> bool:
+    """Whether `torch.utils.checkpoint` is among the callers, and will run them again, with the hooks of then."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(module_of(frame) == "torch.utils.checkpoint" for frame, _ in frames)
+
+
+def own_names(model: nn.Module) -> dict[str, nn.Module]:
+    """Each module under each of its names, as if no part of `model` were compiled."""
+    return {
+        ".".join(part for part in name.split(".") if part != "_orig_mod"): module
+        for name, module in model.named_modules(remove_duplicate=False)
+    }
 
 
 def is_read_by_torch() -> bool:

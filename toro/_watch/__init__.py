@@ -1,1 +1,1 @@
-"""The recorder behind `toro.watch`."""
+"""Looking inside running code: `watch`, `capture` and `patch`."""

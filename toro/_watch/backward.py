@@ -49,7 +49,9 @@ def label(results: Sequence[torch.Tensor], earlier: set[Node | None], name: str,
 
 
 @contextlib.contextmanager
-def watching(roots: Sequence[torch.Tensor], record: Callable[[Step], None], check: bool) -> Iterator[None]:
+def watching_backward(
+    roots: Sequence[torch.Tensor], record: Callable[[Step], None], check: bool
+) -> Iterator[None]:
     """Record the nodes behind `roots` while the block runs. No hook outlives it."""
     nodes: dict[Node, Any] = {}
     for root in map(node_of, roots):

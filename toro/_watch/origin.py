@@ -6,19 +6,13 @@ import linecache
 import sys
 import traceback
 from pathlib import PurePath
-from types import FrameType
 from typing import NamedTuple
 
 from toro._compat.callers import module_of
 from toro._compat.modes import called_module
+from toro._core.messages import printable
 
 _PLUMBING = frozenset({"toro", "torch", "einops", "contextlib"})
-_HOUSEKEEPING = (
-    "toro._core.subscripts",
-    "toro._exchange",
-    "toro._autograd.gradient_edits",
-    "toro._autograd.sharing",
-)
 
 
 class Origin(NamedTuple):
@@ -31,7 +25,7 @@ class Origin(NamedTuple):
     def __str__(self) -> str:
         inside = f", inside {self.module}" if self.module else ""
         place = f"line {self.line} of its cell" if _is_cell(self.file) else f"{self.file}, line {self.line}"
-        return place + inside + (f": {self.source}" if self.source else "")
+        return printable(place + inside + (f": {self.source}" if self.source else ""))
 
 
 def here() -> Origin:
@@ -49,11 +43,6 @@ def here() -> Origin:
             break
     file, line = place or ("", 0)
     return Origin(file, line, linecache.getline(file, line).strip(), module)
-
-
-def is_housekeeping(caller: FrameType | None) -> bool:
-    """Whether `caller` is toro at work on values that the user never sees, as in checking an index."""
-    return caller is not None and module_of(caller).startswith(_HOUSEKEEPING)
 
 
 def short_place(file: str, line: int) -> str:

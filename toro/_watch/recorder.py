@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,16 +12,17 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from toro._compat.compiler import never_compiled_alone
+from toro._compat.housekeeping import is_housekeeping
 from toro._compat.modes import unobserved
 from toro._core.errors import ToroError, blend
 from toro._core.operations import is_pointwise, is_reflected, name_of
 from toro._explain.operands import tensors_in
 from toro._tensor.base import unwrap
 from toro._tensor.tensor import Tensor
-from toro._watch import backward
+from toro._watch.backward import label, node_of, refuse_overflow, watching_backward
 from toro._watch.faults import at_fault, first_fault, numbers_in
 from toro._watch.measuring import clock, shapes, step_of, values_of
-from toro._watch.origin import Origin, here, is_housekeeping
+from toro._watch.origin import Origin, here
 from toro._watch.steps import Step, Steps
 
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -74,18 +74,18 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         name = name_of(func)
         is_property = getattr(func, "__name__", "") in ("__get__", "__set__")
-        if (is_property and name not in _VIEW_PROPERTIES) or is_housekeeping(sys._getframe().f_back):
+        if (is_property and name not in _VIEW_PROPERTIES) or is_housekeeping():
             return func(*args, **kwargs)
         if func not in _BACKWARD:
             return self._run(name, func, types, args, kwargs)
         with unobserved():
             roots = tensors_in(unwrap(args[:1] or [kwargs.get("tensors"), kwargs.get("outputs")]))
             hooks = contextlib.ExitStack()
-            hooks.enter_context(backward.watching(roots, self.record, self.check))
+            hooks.enter_context(watching_backward(roots, self.record, self.check))
         with hooks:
             gradients = func(*args, **kwargs)
         if self.check and gradients:
-            backward.refuse_overflow(tensors_in(unwrap(gradients)))
+            refuse_overflow(tensors_in(unwrap(gradients)))
         return gradients
 
     def _run(
@@ -97,7 +97,7 @@ class _Recorder(TorchFunctionMode):
             arguments.reverse()
         in_place = name.endswith("_") or kwargs.get("inplace") is True
         written = tensors_in(arguments[:1] if in_place else unwrap([kwargs.get("out")]))
-        earlier = {backward.node_of(x) for x in inputs if x.requires_grad}
+        earlier = {node_of(x) for x in inputs if x.requires_grad}
         with unobserved():
             input_shapes = shapes(inputs)
             if self.check and written:
@@ -112,7 +112,7 @@ class _Recorder(TorchFunctionMode):
         if not results:
             return result
         origin = here()
-        backward.label([x for x in results if x.requires_grad], earlier, name, origin)
+        label([x for x in results if x.requires_grad], earlier, name, origin)
         with unobserved():
             seconds = clock(results) - began
             warning = _outer_broadcast(name, input_shapes, shapes(results)[0])

@@ -1,0 +1,241 @@
+"""`capture` and `patch`. The expected values come from calling the layers by hand."""
+
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import toro
+from tests.training.networks import Block, Twin
+from toro import Tensor, unwrap
+from toro._watch.hooks import capture, patch
+
+X = torch.linspace(-1, 2, 12).sin().reshape(4, 3)
+
+
+class Net(nn.Module):
+    """Its modules are declared in another order than they run, and its ReLUs work in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 2)
+        self.layers = nn.ModuleList(
+            nn.Sequential(OrderedDict(fc=nn.Linear(3, 3), act=nn.ReLU(inplace=True))) for _ in range(2)
+        )
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x)
+
+
+class Calling(nn.Module):
+    """A model whose forward is `f(self.part, ...)`."""
+
+    def __init__(self, part, f):
+        super().__init__()
+        self.part, self.f = part, f
+
+    def forward(self, *args):
+        return self.f(self.part, *args)
+
+
+def hooks_of(model):
+    return [hook for m in model.modules() for hook in (*m._forward_hooks, *m._forward_pre_hooks)]
+
+
+@pytest.mark.parametrize("given", [Tensor, torch.as_tensor])
+@pytest.mark.parametrize(("patterns", "inputs"), [(["head", "*.fc"], False), (["head", "*.act"], True)])
+def test_values_and_gradients_outlive_a_step_in_place(device, given, patterns, inputs):
+    net, x = Net().to(device), X.to(device)
+    first = net.layers[0].fc(x)
+    second = net.layers[1].fc(first.relu())
+    output = net.head(hidden := second.relu())
+    expected = [first, second, hidden if inputs else output]
+    with capture(net, *patterns, inputs=inputs) as seen:
+        loss = toro.wrap(net(given(x))).square().sum()
+    assert type(seen) is toro.Weights and list(seen)[2] == "head" and type(seen["head"]) is Tensor
+    assert_close(list(unwrap(seen).values()), expected)
+    gradients = unwrap(loss.grad_wrt([*seen.values(), net.layers[0].fc.bias]))
+    assert_close(
+        gradients, list(torch.autograd.grad(output.square().sum(), [*expected, net.layers[0].fc.bias]))
+    )
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("inputs", [False, True])
+def test_a_change_through_an_alias_does_not_reach_what_was_seen(mode, inputs):
+    model = Calling(nn.Identity(), lambda part, x: (part(x), x.zero_()))
+    with mode(), capture(model, "part", inputs=inputs) as seen:
+        model(X.clone().requires_grad_() * 1)
+    assert_close(seen["part"].raw, X)
+
+
+def test_capturing_inputs_keeps_a_modules_effect_on_them():
+    def f(part, x):
+        part(x)
+        return x
+
+    model, x = Calling(nn.ReLU(inplace=True), f), X.clone().requires_grad_()
+    with capture(model, "part", inputs=True) as seen:
+        output = model(x * 1)
+    assert_close((seen["part"].raw, output), (X, X.relu()))
+    assert_close(torch.autograd.grad(output.sum(), x)[0], (X > 0).float())
+
+
+@pytest.mark.parametrize(
+    ("patterns", "names"),
+    [
+        (["*"], ["layers.0", "layers.1", "head"]),
+        (["layers.*"], ["layers.0", "layers.1"]),
+        (["layers.1*", "layers.1.fc", "layers.?"], ["layers.0", "layers.1.fc", "layers.1"]),
+    ],
+)
+def test_each_pattern_takes_its_outermost_matches(patterns, names):
+    with capture(net := Net(), *patterns) as seen:
+        net(X)
+    assert list(seen) == names and {type(value) for value in seen.values()} == {Tensor}
+
+
+def test_a_module_that_runs_again_gets_a_list():
+    shared = nn.Linear(3, 3)
+    model = nn.Sequential(shared, shared, shared)
+    with capture(model, "*", "2") as seen:
+        loss = Tensor(X).through(model).sum()
+    assert_close(unwrap(seen), {"0": [shared(X), model[:2](X), model(X)]})
+    assert loss.grad_wrt(seen)["0"][2].equal(Tensor.ones(4, 3))
+
+
+def test_several_outputs_and_inputs_are_tuples():
+    attention = nn.MultiheadAttention(3, 1)
+    model = Calling(attention, lambda part, x: part(x, x * 2, value=x * 3, need_weights=False))
+    with capture(model, "part") as outputs, capture(model, "part", inputs=True) as inputs:
+        model(X)
+    assert_close(unwrap(inputs["part"]), (X, X * 2, X * 3))
+    assert_close(unwrap(outputs["part"]), model(X))
+
+
+def test_a_toro_module_is_captured_and_patched():
+    block = Block(3)
+    with capture(block, "down") as seen, patch(block, {"down": lambda out: out * 0 + 1}):
+        assert_close(block(Tensor(X)).raw, X + Twin(block).scale)
+    assert seen["down"].equal(Tensor.ones(4, 3))
+
+
+@pytest.mark.parametrize("given", [Tensor, torch.as_tensor])
+def test_a_patch_never_compounds_and_gradients_pass_through_it(device, given):
+    net, x = Net().to(device), X.to(device)
+    expected = net.head(net.layers[1](net.layers[0](x) + 1) + 1)
+    with patch(net, {"layers.*": lambda out: out.affine(1, 1)}):
+        output = net(given(x))
+    assert type(output) is type(given(x))
+    assert_close(unwrap(output), expected)
+    assert_close(*(torch.autograd.grad(y.sum(), list(net.parameters())) for y in (unwrap(output), expected)))
+
+
+def test_a_shared_module_is_patched_once_a_call():
+    model = nn.Sequential(*[nn.Identity()] * 2)
+    with patch(model, {"*": lambda out: out + 1}):
+        assert_close(model(X), X + 2)
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_what_was_captured_can_be_patched_in_and_stays_as_it_is(as_function):
+    net = Net()
+    with capture(net, "layers.1.fc") as seen:
+        expected = net(X)
+    value = seen["layers.1.fc"]
+    before = value.raw.clone()
+    with patch(net, {"layers.1.fc": lambda _: value} if as_function else seen):
+        assert_close(net(X * 0), expected)
+    assert_close(value.raw, before)
+
+
+def test_a_patch_may_work_in_place():
+    model, x = Calling(nn.Identity(), lambda part, x: part(x) + x), X.clone()
+    with patch(model, {"part": Tensor.zero_}):
+        assert_close(model(x), X)
+
+
+@pytest.mark.parametrize("change", [lambda out: None, lambda out: out * 0, lambda out: out[0], 0.0])
+def test_a_patch_of_another_structure_is_refused(change):
+    model = nn.Sequential(nn.GRU(3, 2))
+    with pytest.raises(toro.ToroError, match="'0' gives a tuple of 2"), patch(model, {"0": change}):
+        model(X)
+    assert not hooks_of(model)
+
+
+def test_a_patch_that_changed_nothing_is_reported():
+    model = Calling(nn.MultiheadAttention(3, 1), lambda part, x: part(x, x, x))
+    with (
+        pytest.raises(toro.ToroError, match=r"never called '\*\.out_proj'"),
+        patch(model, {"*.out_proj": abs}),
+    ):
+        model(X)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda net: capture(net, "head", "layers.0.fx"), r"nearest name is 'layers\.0\.fc'"),
+        (lambda net: capture(net, "layers"), r"Did you mean 'layers\.\*'"),
+        (lambda net: capture(net), "at least one pattern"),
+        (lambda net: capture(net, ["head"]), "a pattern is a string"),
+        (lambda net: capture(net.forward, "head"), r"expected an nn\.Module"),
+        (lambda net: patch(net, {"head": abs, "haed": abs}), "nearest name is 'head'"),
+        (lambda net: patch(net, {"head": abs, "h*": abs}), "both match 'head'"),
+        (lambda net: patch(net, "head"), "expected a dict"),
+    ],
+)
+def test_a_bad_request_is_refused_and_leaves_no_hook(call, message):
+    with pytest.raises(toro.ToroError, match=message):
+        call(net := Net())
+    assert not hooks_of(net)
+
+
+def test_the_hooks_are_gone_whatever_happens():
+    net = Net()
+    blocks = capture(net, "*"), capture(net, "*", inputs=True), patch(net, {"*": abs})
+    with pytest.raises(KeyboardInterrupt), blocks[0], blocks[1], blocks[2]:
+        assert hooks_of(net)
+        raise KeyboardInterrupt
+    assert not hooks_of(net)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_gives_the_right_gradient_or_an_error(reentrant):
+    model = Calling(
+        nn.Sequential(nn.Identity()),
+        lambda part, x: checkpoint(lambda x: part(x).sin(), x, use_reentrant=reentrant),
+    )
+    x, changes = X.clone().requires_grad_(), {"part.0": lambda out: out + 1}
+    earlier = model(x)
+    with patch(model, changes):
+        earlier.sum().backward()
+    assert_close(x.grad, X.cos())
+    with patch(model, changes), capture(model, "part") as seen, capture(model, "part", inputs=True) as inputs:
+        model(x).sum().backward()
+        assert_close((seen["part"].raw, inputs["part"].raw), (X + 1, X))
+        late = model(x)
+    assert_close(x.grad, X.cos() + (X + 1).cos())
+    with pytest.raises(toro.GradError, match="inside the `with` block"):
+        late.sum().backward()
+
+
+@pytest.mark.slow
+def test_a_model_that_is_compiled_already():
+    compiled = torch.compile(net := Net(), backend="eager")
+    plain = compiled(X)
+    with patch(compiled, {"layers.1": lambda out: out * 0}), capture(compiled, "head") as seen:
+        compiled(X)
+    assert_close(seen["head"].raw, net.head.bias.expand(4, 2))
+    assert_close(compiled(X), plain)
+
+
+def test_a_watch_does_not_list_the_copies():
+    with capture(net := Net(), "*"), toro.watch() as steps:
+        net(X)
+    assert [step.name for step in steps] == ["linear", "relu", "linear", "relu", "linear"]
