@@ -82,6 +82,16 @@ def test_a_name_that_held_none_can_be_registered():
     assert list(module.state_dict()) == ["w", "b"] and type(module.b) is Tensor
 
 
+def test_instances_of_one_class_may_use_a_name_differently():
+    cls = type("Made", (Module,), {})
+    values = [leaf(), Tensor.ones(2), nn.ReLU(), 1.5]
+    *modules, without = [cls() for _ in range(5)]
+    for module, value in zip(modules, values, strict=True):
+        module.w = value
+    assert all(toro.unwrap(m.w) is toro.unwrap(value) for m, value in zip(modules, values, strict=True))
+    assert [list(m.state_dict()) for m in modules] == [["w"], ["w"], [], []] and not hasattr(without, "w")
+
+
 def test_a_property_gets_the_tensor_that_is_assigned_to_it():
     class Positive(Module):
         gain = property(fset=lambda self, value: setattr(self, "log_gain", value.log().with_grad()))

@@ -205,6 +205,21 @@ def test_compile_with_trees_keywords_and_assignments(compile_whole, inlined, giv
 
 
 @pytest.mark.slow
+def test_compile_where_one_instance_lacks_a_parameter(compile_whole):
+    class Shift(Module):
+        def __init__(self):
+            super().__init__()
+            self.bias = Tensor.ones(4).with_grad()
+
+        def forward(self, x):
+            return x * 2 if self.bias is None else x + self.bias
+
+    model = nn.Sequential(Shift(), Shift())
+    model[1].bias = None
+    assert_close(compile_whole(model, "eager")(X), (X + 1) * 2)
+
+
+@pytest.mark.slow
 def test_many_classes_do_not_use_up_the_compilers_limit(compile_whole):
     for n in range(1, 12):
         scope = {}

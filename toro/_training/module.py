@@ -40,6 +40,32 @@ class _HasForward(Protocol[_P, _Out]):
     def forward(self, *args: _P.args, **kwargs: _P.kwargs) -> _Out: ...
 
 
+class _Shortcut:
+    """A class attribute that reads a registered tensor.
+
+    Python tries `__getattr__` only after a failed lookup, which costs more than all of a call's wrapping.
+    """
+
+    def __init__(self, store: str, name: str) -> None:
+        self.store, self.name = store, name
+
+    @never_compiled_alone
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        state = module.__dict__
+        raw = state[self.store].get(self.name) if self.store in state else None
+        if raw is None:
+            if is_dynamo_compiling():
+                return module.__getattr__(self.name)
+            raise AttributeError(self.name)  # Python goes on to `__getattr__`, though the compiler does not
+        if is_read_by_torch():
+            return raw
+        out = new(Tensor)
+        out.raw = raw
+        return out
+
+
 class Module(nn.Module):
     """An `nn.Module` whose tensors are Tensors.
 
@@ -139,15 +165,8 @@ class Module(nn.Module):
             raise self._refusal(name, f"is a module, so it cannot take {_kind(raw)}", "`del` the name first.")
         elif is_computing(self):
             object.__setattr__(self, name, value)
-        elif PARAMETERS not in state:
-            raise blend(ToroError, AttributeError)(
-                f"{type(self).__name__}.{name}: call super().__init__() before you assign a Tensor."
-            )
-        elif _is_trainable(raw):
-            super().__setattr__(name, self._as_parameter(name, raw))
         else:
-            state.pop(name, None)
-            self.register_buffer(name, raw)
+            self._register(name, raw)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         """As in torch. It raises if a list or dict has been filled with tracked Tensors."""
@@ -160,6 +179,20 @@ class Module(nn.Module):
             """As in torch. It raises if a list or dict has been filled with tracked Tensors."""
             self._check_containers()
             return super().state_dict(*args, **kwargs)
+
+    def _register(self, name: str, raw: Raw) -> None:
+        cls = type(self)
+        if PARAMETERS not in self.__dict__:
+            raise blend(ToroError, AttributeError)(
+                f"{cls.__name__}.{name}: call super().__init__() before you assign a Tensor."
+            )
+        if _is_trainable(raw):
+            super().__setattr__(name, self._as_parameter(name, raw))
+        else:
+            self.__dict__.pop(name, None)
+            self.register_buffer(name, raw)
+        if cls is not Module and not hasattr(cls, name):
+            setattr(cls, name, _Shortcut(PARAMETERS if _is_trainable(raw) else BUFFERS, name))
 
     def _check_containers(self) -> None:
         """`self.layers = []` and then `append` passes no `__setattr__`, so look again before the first use."""
