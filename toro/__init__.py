@@ -38,11 +38,17 @@ from toro._tensor.methods.memory.indexed_slices import IndexedSlices
 from toro._tensor.tensor import Tensor
 from toro._tensor.trees import tree_map
 from toro._training.batches import batches
-from toro._training.checkpoints.contents import load_checkpoint, save_checkpoint
+from toro._training.checkpoints.folder import Checkpoints
+from toro._training.checkpoints.loading import load_checkpoint
+from toro._training.checkpoints.saving import save_checkpoint
+from toro._training.module import Module
+from toro._watch.hooks import capture, patch
 from toro._watch.recorder import watch
+from toro._weights.diff import Diff
 from toro._weights.files import inspect, load, save
 from toro._weights.filling.fill import load_into
 from toro._weights.filling.report import LoadReport
+from toro._weights.merging import merge
 from toro._weights.weights import Weights
 from toro.shapes import Shape
 
@@ -60,10 +66,12 @@ __all__ = [
     "U8",
     "A",
     "Bool",
+    "Checkpoints",
     "Cpu",
     "Cuda",
     "DTypeError",
     "DeviceError",
+    "Diff",
     "E",
     "FormatError",
     "GradError",
@@ -72,6 +80,7 @@ __all__ = [
     "IndexedSlices",
     "IndexingError",
     "LoadReport",
+    "Module",
     "N",
     "Ragged",
     "S",
@@ -86,6 +95,7 @@ __all__ = [
     "Weights",
     "batches",
     "best_device",
+    "capture",
     "checked",
     "collate",
     "compile",
@@ -103,8 +113,10 @@ __all__ = [
     "load",
     "load_checkpoint",
     "load_into",
+    "merge",
     "no_grad",
     "parameters",
+    "patch",
     "per_sample_grad",
     "placeholder",
     "run",

@@ -176,7 +176,7 @@ def test_a_module_with_backward_hooks_needs_through(register):
 
 def test_checkpoint_never_differentiates_an_input_that_changed_later():
     x = Tensor([1.0]).with_grad() * 1
-    with pytest.raises(RuntimeError, match=r"modified by an inplace operation|x\.checkpoint\(f\)"):
+    with pytest.raises(RuntimeError, match=r"modified by an inplace operation|x\.(checkpoint|through)\("):
         loss = checkpoint(lambda t: (t * 2).sin(), x, use_reentrant=False)
         x += 1
         loss.backward()
