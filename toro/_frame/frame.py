@@ -17,6 +17,7 @@ from toro._frame.failures import bad_value
 from toro._frame.files import load, save
 from toro._frame.joining import cat, equal
 from toro._frame.matrix import to_matrix
+from toro._frame.measuring import schema_of
 from toro._frame.ragged import Ragged
 from toro._frame.rows import as_batch_size, batch_rows, dense_run, resolve, shuffled, take
 from toro._frame.schema import Schema
@@ -120,8 +121,6 @@ class TensorFrame:
             if type(part) not in _WRAPPED:
                 self.validate()
         if self._schema is None or not self._schema._describes(self):
-            from toro._frame.measuring import schema_of
-
             self.validate()
             self._schema = schema_of(self, self._schema)
         return self._schema
