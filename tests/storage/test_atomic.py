@@ -68,6 +68,7 @@ def which_version(source):
     return "old" if same(loaded, OLD) else "new"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("temporary_files")
 @pytest.mark.parametrize(("before", "after"), CHANGES)
 def test_a_kill_at_any_step_leaves_one_whole_version(tmp_path, before, after):
@@ -87,6 +88,8 @@ def test_a_kill_at_any_step_leaves_one_whole_version(tmp_path, before, after):
             if not leftover.name.startswith("model.safetensors"):
                 with pytest.raises(FormatError, match=r"left over|only shard"):
                     toro.load(leftover)
+        toro.save(OLD, path, max_shard_size=before)
+        assert len(listing(path.parent)) == (4 if before else 1)  # the next save removes what was left
         if code == 0:
             break
         assert code == -signal.SIGKILL
@@ -114,6 +117,7 @@ def test_a_child_killed_while_writing_leaves_no_trace(tmp_path, suffix):
     assert listing(tmp_path) == [path.name]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("temporary_files")
 @pytest.mark.parametrize(("before", "after"), CHANGES)
 def test_an_interrupt_at_any_step_leaves_one_version_and_no_litter(tmp_path, monkeypatch, before, after):
@@ -220,6 +224,69 @@ def test_two_processes_leave_one_whole_version_and_a_reader_sees_only_whole_ones
             running -= {done}
     which_version(path)
     assert len(listing(tmp_path)) == (1 if path.exists() else 4)
+
+
+def stop_with_staged_shards(path):
+    """Start a sharded save, and return its process once it has stopped itself just before its third shard."""
+
+    def save():
+        stage, staged = atomic.Staging.stage, itertools.count()
+
+        def pausing(*args):
+            if next(staged) == 2:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            return stage(*args)
+
+        atomic.Staging.stage = pausing
+        toro.save(NEW, path, max_shard_size=400)
+
+    pid = start_child(save)
+    os.waitpid(pid, os.WUNTRACED)
+    return pid
+
+
+@pytest.mark.usefixtures("temporary_files")
+def test_a_save_removes_the_shards_of_a_dead_save_but_not_of_a_running_one(tmp_path):
+    path = tmp_path / "model.safetensors"
+    running = stop_with_staged_shards(path)
+    needed = listing(tmp_path)
+    dead = stop_with_staged_shards(tmp_path / "other.safetensors")
+    os.kill(dead, signal.SIGKILL)
+    wait_for(dead)
+    try:
+        assert len(listing(tmp_path)) == 4
+        toro.save(OLD, path)
+        assert listing(tmp_path) == [*needed, path.name]
+    finally:
+        os.kill(running, signal.SIGCONT)
+    assert wait_for(running) == 0
+    assert (which_version(path), len(listing(tmp_path))) == ("new", 4)
+
+
+def test_the_files_of_another_machines_save_are_removed_only_after_a_day(tmp_path, monkeypatch):
+    """Its lock may not reach this machine."""
+    with monkeypatch.context() as patch:
+        patch.setattr("platform.node", lambda: "another machine")
+        with atomic.Staging(str(tmp_path)) as staging:
+            partial = staging.stage(lambda file: file.write(b"shard"), None)
+    toro.save(NEW, tmp_path / "w.pt")
+    assert os.path.exists(partial)
+    os.utime(partial, (0, time.time() - 25 * 3600))
+    toro.save(NEW, tmp_path / "w.pt")
+    assert listing(tmp_path) == ["w.pt"]
+
+
+def test_an_interrupt_inside_torch_save_is_raised_as_it_is(tmp_path, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    toro.save(OLD, tmp_path / "w.pt")
+    for step in range(0, 40, 3):
+        with monkeypatch.context() as patch:
+            strike_at(step, interrupt, patch.setattr)
+            with pytest.raises(KeyboardInterrupt):
+                toro.save(NEW, tmp_path / "w.pt")
+    assert (which_version(tmp_path), listing(tmp_path)) == ("old", ["w.pt"])
 
 
 def mode(path):

@@ -4,7 +4,6 @@ import gzip
 import io
 import pickle
 import random
-import re
 import struct
 import tracemalloc
 import zipfile
@@ -16,7 +15,7 @@ import safetensors.torch
 import torch
 
 import toro
-from tests.storage.support import FORMATS, MAPPING_FORMATS, flip_inside, raw_safetensors, same, weights
+from tests.storage.support import MAPPING_FORMATS, flip_inside, raw_safetensors, same, weights
 from toro import FormatError, Tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|invariant|protocol).*")
@@ -59,15 +58,55 @@ def test_a_changed_dtype_in_the_header_is_found(tmp_path):
         toro.load(path)
 
 
-def test_a_file_that_another_program_rewrote_loads_unverified(tmp_path):
+def rewrite_with_the_library(path, change):
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() | {"editor": "another program"}
+    safetensors.torch.save_file(change(safetensors.torch.load(path.read_bytes())), path, metadata)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [dict, lambda tree: {"new": tree["w2"], "w0": tree["w0"]}],
+    ids=["more metadata", "renamed and dropped"],
+)
+def test_a_file_that_another_program_rewrote_opens_if_its_tensors_are_toros(tmp_path, change):
+    path = tmp_path / "w.safetensors"
+    toro.save(weights(0), path)
+    rewrite_with_the_library(path, change)
+    assert same(dict(sorted(toro.load(path).items())), dict(sorted(change(weights(0)).items())))
+    flip_inside(path, weights(0)["w2"])
+    with pytest.raises(FormatError, match=r"damaged, or another program"):
+        toro.load(path)
+
+
+def test_metadata_that_was_added_to_the_header_leaves_the_nesting(tmp_path):
+    path, tree = tmp_path / "w.safetensors", {"encoder": weights(0), "step": 3}
+    toro.save(tree, path)
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = data[8:end].replace(b'"format":', b'"title":"mine","format":')
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+    assert same(toro.load(path), tree)
+    assert toro.inspect(path).metadata == {"title": "mine"}
+
+
+def test_values_that_another_program_changed_load_only_unverified(tmp_path):
     path = tmp_path / "w.safetensors"
     toro.save({"old": {"w": torch.ones(2)}}, path)
-    with safetensors.safe_open(path, "pt") as file:
-        metadata = file.metadata()
-    safetensors.torch.save_file({"new": torch.zeros(2)}, path, metadata)
-    with pytest.raises(FormatError, match=r"another program.*verify=False"):
+    rewrite_with_the_library(path, lambda _: {"new": torch.zeros(2)})
+    with pytest.raises(FormatError, match=r"damaged, or another program.*'new'.*verify=False"):
         toro.load(path)
     assert same(toro.load(path, verify=False), {"new": torch.zeros(2)})
+
+
+def test_control_characters_in_names_stay_text(tmp_path):
+    path, tensor = tmp_path / "\x1b[2J.safetensors", torch.rand(9)
+    toro.save({"\x1b]0;title\a": tensor}, path)
+    flip_inside(path, tensor)
+    for source, options in [(path, {}), (tmp_path, {}), (path, {"keys": ["\a"]}), (path, {"variant": "a"})]:
+        with pytest.raises(toro.ToroError, match=r"\\x1b\[2J") as caught:
+            toro.load(source, **options)
+        assert str(caught.value).isprintable()
 
 
 def test_a_later_format_version_asks_for_an_upgrade(tmp_path):
@@ -101,10 +140,6 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b
         (gzip.compress(b"weights", mtime=0), "is gzip-compressed"),
         (pickle.dumps({"a": 1}), "is a plain Python pickle"),
         (zipped(readme="hello"), "is a zip archive, but neither"),
-        (
-            raw_safetensors({"w": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]}}, bytes(3)),
-            ": 'w' has",
-        ),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
@@ -120,7 +155,9 @@ def save_legacy(tree, path):
     torch.save(tree, path, _use_new_zipfile_serialization=False)
 
 
-@pytest.mark.parametrize(("suffix", "save"), [*((s, toro.save) for s in FORMATS), (".pt", save_legacy)])
+@pytest.mark.parametrize(
+    ("suffix", "save"), [(".safetensors", toro.save), (".npy", toro.save), (".pt", save_legacy)]
+)
 def test_truncation_says_by_how_much(tmp_path, suffix, save):
     path = tmp_path / f"w{suffix}"
     save(torch.ones(1000), path)
@@ -129,14 +166,29 @@ def test_truncation_says_by_how_much(tmp_path, suffix, save):
         toro.load(path)
 
 
-def test_truncation_of_a_file_from_torch_save_gives_a_lower_bound(tmp_path):
-    path = tmp_path / "w.pt"
-    torch.save(weights(0, size=100_000), path)
-    path.write_bytes(path.read_bytes()[:-500_000])
-    with pytest.raises(FormatError, match=r"w\.pt is truncated") as caught:
+ZIP_WRITERS = [(".pt", toro.save), (".pt", torch.save), (".npz", toro.save), (".npz", savez(np.savez))]
+
+
+@pytest.mark.parametrize(("suffix", "save"), ZIP_WRITERS)
+def test_a_truncated_zip_archive_is_called_that(tmp_path, suffix, save):
+    path = tmp_path / f"w{suffix}"
+    save(weights(0), path)
+    path.write_bytes(path.read_bytes()[:-1234])
+    with pytest.raises(FormatError, match=rf"w\{suffix} is truncated.*its {path.stat().st_size:,} bytes"):
         toro.load(path)
-    missing = re.search(r"at least ([\d,]+) are missing", str(caught.value))[1]
-    assert 497_000 < int(missing.replace(",", "")) <= 500_000
+
+
+@pytest.mark.parametrize(("suffix", "save"), ZIP_WRITERS)
+def test_a_zeroed_tail_never_passes_for_a_smaller_file(tmp_path, suffix, save):
+    save(weights(0), tmp_path / f"w{suffix}")
+    data, refused = (tmp_path / f"w{suffix}").read_bytes(), []
+    for count in range(1, 130):
+        try:
+            assert same(toro.load(io.BytesIO(data[:-count] + bytes(count))), weights(0))
+        except FormatError as error:
+            assert "damaged" in str(error)
+            refused.append(count)
+    assert set(range(19, 130)) <= set(refused)
 
 
 def npy_claiming(shape):
@@ -161,14 +213,15 @@ def entry(shape, start, end):
         ((100_000_001).to_bytes(8, "little") + b'{"a"', "100 MB"),
         ((99_000_000).to_bytes(8, "little") + b'{"a"', "truncated"),
         (raw_safetensors({"w": entry([2**40], 0, 2**42)}, bytes(8)), "truncated"),
-        (raw_safetensors({"w": entry([2**40], 0, 8)}, bytes(8)), "'w' needs"),
-        (raw_safetensors({"w": entry([2**62, 2**62, 0], 0, 0)}), "malformed"),
-        (raw_safetensors({"w": entry([-2], 8, 0)}, bytes(8)), "malformed"),
-        (raw_safetensors({"a": entry([2], 0, 8), "b": entry([2], 0, 8)}, bytes(8)), "does not start where"),
+        (raw_safetensors({"w": entry([2**40], 0, 8)}, bytes(8)), "invalid shape"),
+        (raw_safetensors({"w": entry([2**62, 2**62, 0], 0, 0)}), "refuses its header"),
+        (raw_safetensors({"w": entry([0, 2**62, 2**62], 0, 0)}), "torch cannot hold"),
+        (raw_safetensors({"w": entry([-2], 8, 0)}, bytes(8)), "refuses its header"),
+        (raw_safetensors({"a": entry([2], 0, 8), "b": entry([2], 0, 8)}, bytes(8)), "invalid offset"),
         (npy_claiming((2**40,)), "truncated"),
-        (b"\x93NUMPY\2\0" + (2**31).to_bytes(4, "little") + b"{", "numpy allows 10,000"),
+        (b"\x93NUMPY\2\0" + (2**31).to_bytes(4, "little") + b"{", "numpy cannot read it"),
         (zipped(**{"w.npy": npy_claiming((2**40,))}), "'w' in .* is truncated"),
-        (zip_claiming(2**31), "more than the file has"),
+        (zip_claiming(2**31), "is damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -232,6 +285,7 @@ TREES = {
     ("suffix", "kind"),
     [*((s, kind) for s in MAPPING_FORMATS for kind in ("flat", "nested")), (".pt", "sparse")],
 )
+@pytest.mark.slow
 def test_a_mutated_file_loads_intact_or_raises(tmp_path, suffix, kind):
     path, metadata = tmp_path / f"w{suffix}", {"k": "v"} if kind == "nested" else {}
     toro.save(TREES[kind], path, metadata)
@@ -248,6 +302,7 @@ def test_a_mutated_file_loads_intact_or_raises(tmp_path, suffix, kind):
     assert refused > 400
 
 
+@pytest.mark.slow
 def test_a_mutated_set_of_shards_loads_intact_or_raises(tmp_path):
     toro.save(TREES["nested"], tmp_path / "model.safetensors", max_shard_size=1)
     for number, path in enumerate(sorted(tmp_path.iterdir())):
@@ -289,7 +344,7 @@ def test_a_mutated_compressed_npz_loads_intact_or_raises():
 
 @pytest.mark.parametrize("suffix", MAPPING_FORMATS)
 def test_a_tensor_that_changes_during_a_save_does_not_break_its_checksum(tmp_path, monkeypatch, suffix):
-    live = torch.zeros(100_000)
+    live = torch.zeros(300_000)
 
     def crc32_while_training(data, seed):
         crc = zlib.crc32(data, seed)

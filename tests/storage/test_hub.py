@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import types
 
 import pytest
 import safetensors.torch
@@ -20,20 +21,34 @@ GPT2 = "distilbert/distilgpt2"
 
 @pytest.fixture
 def publish(tmp_path, monkeypatch):
-    """Moves the files of `tmp_path / "new"` into an offline cache, as a revision of owner/name."""
+    """Moves the files of `tmp_path / "new"` into an offline cache, as a revision of owner/name.
+
+    With `listed`, the cache also has the list of the revision's files, as it does after a snapshot.
+    """
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    repo = tmp_path / "cache" / "models--owner--name"
+    lists = {}
 
-    def publish(ref="main", commit="a" * 40):
+    def cached_tree(repo, *, repo_type, revision):
+        if (repo, revision or "main") not in lists:
+            raise hub.errors.CachedRepoTreeNotFoundError
+        return [types.SimpleNamespace(path=name) for name in lists[repo, revision or "main"]]
+
+    monkeypatch.setattr(hub, "get_cached_repo_tree", cached_tree)
+
+    def publish(ref="main", commit="a" * 40, kind="model", listed=True):
+        repo, new = tmp_path / "cache" / f"{kind}s--owner--name", tmp_path / "new"
         (repo / "blobs").mkdir(parents=True, exist_ok=True)
-        for number, file in enumerate([file for file in (tmp_path / "new").rglob("*") if file.is_file()]):
-            link = repo / "snapshots" / commit / file.relative_to(tmp_path / "new")
+        names = [file.relative_to(new).as_posix() for file in new.rglob("*") if file.is_file()]
+        for number, name in enumerate(names):
+            link = repo / "snapshots" / commit / name
             link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(shutil.move(file, repo / "blobs" / f"{commit}{number}"))
+            link.symlink_to(shutil.move(new / name, repo / "blobs" / f"{commit}{number}"))
         (repo / "refs" / ref).parent.mkdir(parents=True, exist_ok=True)
         (repo / "refs" / ref).write_text(commit)
+        if listed:
+            lists["owner/name", ref] = lists["owner/name", commit] = names
         return repo / "snapshots" / commit
 
     return publish
@@ -45,9 +60,40 @@ def publish(tmp_path, monkeypatch):
 def test_a_cached_repository_loads_offline(tmp_path, publish, name, shard):
     toro.save(TREE, tmp_path / "new" / name, max_shard_size=shard)
     snapshot = publish()
-    for source in ("hf://owner/name", f"hf://owner/name/{name}", snapshot):
+    for source in ("hf://owner/name", f"hf://models/owner/name/{name}", snapshot):
         assert same(toro.load(source), TREE)
     assert list(toro.inspect("hf://owner/name").tensors) == list(TREE)
+
+
+@posix_only
+@pytest.mark.parametrize("listed", [True, False])
+@pytest.mark.parametrize("other", ["adapter_model.safetensors", "pytorch_model.bin"])
+def test_another_cached_file_is_never_taken_for_the_model(tmp_path, publish, other, listed):
+    toro.save(weights(0), tmp_path / "new" / "model.safetensors")
+    toro.save(TREE, tmp_path / "new" / other)
+    (publish(listed=listed) / "model.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"owner/name/model\.safetensors is not in the cache"):
+        toro.load("hf://owner/name")
+    assert same(toro.load(f"hf://owner/name/{other}"), TREE)
+
+
+@posix_only
+def test_the_cache_that_transformers_leaves_is_enough(tmp_path, publish):
+    toro.save(TREE, tmp_path / "new" / "model.safetensors", max_shard_size=400)
+    snapshot = publish(listed=False)
+    absent = snapshot.parents[1] / ".no_exist" / snapshot.name
+    absent.mkdir(parents=True)
+    (absent / "model.safetensors").touch()
+    assert same(toro.load("hf://owner/name"), TREE)
+
+
+@posix_only
+def test_datasets_and_variants(tmp_path, publish):
+    toro.save(weights(0), tmp_path / "new" / "unet" / "diffusion_pytorch_model.fp16.safetensors")
+    toro.save(TREE, tmp_path / "new" / "unet" / "diffusion_pytorch_model.safetensors")
+    publish(kind="dataset")
+    assert same(toro.load("hf://datasets/owner/name/unet/"), TREE)
+    assert same(toro.load("hf://datasets/owner/name/unet", variant="fp16"), weights(0))
 
 
 @posix_only
@@ -67,8 +113,9 @@ def test_revisions_folders_and_the_preference_for_safetensors(tmp_path, publish)
 def test_what_is_not_cached_is_named(tmp_path, publish):
     toro.save(TREE, tmp_path / "new" / "model.safetensors", max_shard_size=400)
     max(publish().glob("*-of-*")).unlink()
-    with pytest.raises(FormatError, match=r"hf://owner/name/.* is missing its shard .*00003"):
+    with pytest.raises(FileNotFoundError, match=r"hf://owner/name/.*00003.* is not in the cache") as caught:
         toro.load("hf://owner/name")
+    assert not isinstance(caught.value, FormatError)
     with pytest.raises(FileNotFoundError, match=r"hf://owner/other.*offline"):
         toro.load("hf://owner/other")
 
@@ -99,6 +146,15 @@ def test_a_file_that_the_repository_lacks():
 
 
 @pytest.mark.hub
+def test_what_was_found_in_the_list_of_files_is_found_again_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        with pytest.raises(FormatError, match=r"no variant 'fp16'.*model\.safetensors"):
+            toro.load("hf://timm/resnet18.a1_in1k", variant="fp16")
+
+
+@pytest.mark.hub
 def test_inspect_downloads_no_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     assert toro.inspect(f"hf://{GPT2}").tensors["transformer.wte.weight"].shape == (50257, 768)
@@ -106,6 +162,7 @@ def test_inspect_downloads_no_weights(tmp_path, monkeypatch):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_transformers_reads_toros_shards_and_gives_the_same_logits(tmp_path):
     transformers = pytest.importorskip("transformers")
     tokens = torch.tensor([[464, 3616, 286, 1204, 318]])

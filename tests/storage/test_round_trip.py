@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import math
 import types
 
@@ -80,6 +81,7 @@ def trees(dtypes):
     return st.dictionaries(keys, st.recursive(views(dtypes) | values, containers, max_leaves=4), max_size=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", FORMATS)
 @seeded
 @given(data=st.data())
@@ -94,6 +96,7 @@ def test_any_view_comes_back_exactly(tmp_path_factory, suffix, data):
     ("suffix", "shard"),
     [(".safetensors", None), (".pt", None), (".npz", None), (".safetensors", 9), (".bin", 9)],
 )
+@pytest.mark.slow
 @settings(seeded, max_examples=60)
 @given(data=st.data())
 def test_any_tree_comes_back_with_its_nesting_and_order(tmp_path_factory, suffix, shard, data):
@@ -288,9 +291,9 @@ def test_flat_files_hold_nothing_but_their_tensors_for_other_readers(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".pt", ".npz"])
 def test_archives_with_64_bit_sizes_open_everywhere(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr("toro._storage.formats.zip_writing._LARGEST_32", 100)
+    monkeypatch.setattr("zipfile.ZIP64_LIMIT", 100)
     tensor, path = torch.randn(100), tmp_path / f"w{suffix}"
-    toro.save(tensor, path)
+    toro.save(tensor, path, {"k": "v"})
     assert b"PK\6\6" in path.read_bytes()
     assert same(Tensor.load(path), tensor)
     assert same(read_without_toro(path), tensor)
@@ -365,8 +368,54 @@ def test_a_state_dict_keeps_the_versions_of_its_modules(tmp_path, save):
     assert versions == [7, 7, 7]
 
 
-def test_a_tensor_in_an_attribute_of_a_state_dict_is_read(tmp_path):
-    state = collections.OrderedDict(w=torch.ones(2))
-    state.scale = torch.arange(1000.0)
-    torch.save(state, tmp_path / "w.pt")
-    assert same(toro.load(tmp_path / "w.pt").scale, torch.arange(1000.0))
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    weight: object
+    bias: object = None
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@pytest.mark.parametrize("suffix", MAPPING_FORMATS)
+def test_a_dataclass_is_saved_as_the_mapping_of_its_fields(tmp_path, suffix):
+    w = torch.randn(2)
+    toro.save(Layer([Layer(Tensor(w), 0.5)], Pair(w + 1, toro.Weights(a=w))), tmp_path / f"w{suffix}")
+    loaded = toro.load(tmp_path / f"w{suffix}")
+    assert type(loaded) is toro.Weights
+    assert same(loaded, {"weight": [{"weight": w, "bias": 0.5}], "bias": (w + 1, {"a": w})})
+
+
+def nested(levels, wrap):
+    tree = ONE
+    for _ in range(levels - 1):
+        tree = wrap(tree)
+    return {"top": tree}
+
+
+@pytest.mark.parametrize("suffix", MAPPING_FORMATS)
+@pytest.mark.parametrize("wrap", [lambda x: {"a": x}, lambda x: [x]], ids=["dict", "list"])
+def test_nesting_up_to_the_limit_comes_back_and_more_is_refused(tmp_path, suffix, wrap):
+    path = tmp_path / f"w{suffix}"
+    toro.save(nested(100, wrap), path)
+    for levels in (101, 330, 5000):
+        with pytest.raises(FormatError, match="more than 100 levels"):
+            toro.save(nested(levels, wrap), path)
+    assert same(toro.load(path), nested(100, wrap))
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_saved_under_its_own_names(tmp_path):
+    inner = torch.nn.BatchNorm1d(2)
+    toro.save(torch.compile(torch.nn.Sequential(torch.compile(inner))), tmp_path / "w.pt")
+    saved, expected = torch.load(tmp_path / "w.pt"), torch.nn.Sequential(inner).state_dict()
+    assert same(saved, expected)
+    assert saved._metadata == expected._metadata
+
+
+def test_a_pt_file_has_checksums_and_opens_anywhere_however_torch_is_set(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:7")
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        toro.save({"w": ONE}, tmp_path / "w.pt")
+    assert toro.inspect(tmp_path / "w.pt").checksums
+    assert same(torch.load(tmp_path / "w.pt"), {"w": ONE})

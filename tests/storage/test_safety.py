@@ -1,4 +1,4 @@
-"""No code from a file runs, no message advises it, and ordinary checkpoints still open."""
+"""No code from a file runs, no refusal of code advises running it, and ordinary checkpoints still open."""
 
 import argparse
 import datetime
@@ -16,6 +16,7 @@ import torch
 import toro
 from tests.storage.support import listing, same
 from toro import FormatError, Tensor
+from toro._storage.placeholders import Placeholder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|invariant).*")
 both_formats = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
@@ -68,7 +69,7 @@ def test_object_arrays_are_not_unpickled(tmp_path):
     torch.save({"objects": np.array([1, "a"], dtype=object)}, tmp_path / "a.pt")
     assert "Python objects" in refusal(tmp_path / "a.npy")
     assert "'objects' in" in refusal(tmp_path / "a.npz")
-    assert "numpy.dtype" in refusal(tmp_path / "a.pt")
+    assert type(toro.load(tmp_path / "a.pt")["objects"]) is Placeholder
     assert same(toro.load(tmp_path / "a.npz", keys=["w"]), {"w": torch.ones(2, dtype=torch.float64)})
     assert listing(tmp_path) == ["a.npy", "a.npz", "a.pt"]
 
@@ -79,12 +80,15 @@ def test_a_pickle_cannot_call_the_array_constructor(tmp_path):
             return np.ndarray, ((1,), "i8", bytes(8))
 
     torch.save({"a": RawArray()}, tmp_path / "a.pt")
-    assert "numpy.ndarray" in refusal(tmp_path / "a.pt")
+    assert type(toro.load(tmp_path / "a.pt")["a"]) is Placeholder
 
 
 @both_formats
-def test_a_whole_module_is_called_that(tmp_path, zipped):
-    torch.save({"model": torch.nn.Linear(2, 2)}, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
+@pytest.mark.parametrize("alone", [True, False])
+def test_a_whole_module_is_called_that(tmp_path, zipped, alone):
+    model = torch.nn.Linear(2, 2)
+    tree = model if alone else {"model": model, "optimizer": {"state": {0: {"step": torch.ones(())}}}}
+    torch.save(tree, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
     for allowed in ([], [torch.nn.Linear] * zipped):
         torch.serialization.add_safe_globals(allowed)
         message = refusal(tmp_path / "m.pt")
@@ -98,12 +102,6 @@ def test_torchscript_is_called_that(tmp_path):
     message = refusal(tmp_path / "m.pt")
     assert "m.pt is a TorchScript archive" in message
     assert "export its weights" in message
-
-
-@both_formats
-def test_a_newer_pickle_protocol_is_called_that(tmp_path, zipped):
-    torch.save(torch.ones(1), tmp_path / "w.pt", pickle_protocol=4, _use_new_zipfile_serialization=zipped)
-    assert "protocol 4" in refusal(tmp_path / "w.pt")
 
 
 def test_sparse_indices_that_point_outside_are_refused(tmp_path):
@@ -156,7 +154,7 @@ def test_arrays_pickled_by_numpy_1_open():
 
 def test_the_users_allow_list_is_honoured_and_left_as_it_was(tmp_path):
     torch.save({"settings": Settings(), **ORDINARY}, tmp_path / "c.pt")
-    assert "Settings" in refusal(tmp_path / "c.pt")
+    assert type(toro.load(tmp_path / "c.pt")["settings"]) is Placeholder
     torch.serialization.add_safe_globals([argparse.Namespace, (range, "builtins.range"), np.dtype, Settings])
     before = set(torch.serialization.get_safe_globals())
     assert type(toro.load(tmp_path / "c.pt")["settings"]) is Settings

@@ -80,6 +80,13 @@ def test_a_copy_of_the_old_index_keeps_its_shards(tmp_path):
     assert same(toro.load(tmp_path / "best.safetensors"), OLD)
 
 
+def test_a_renamed_index_keeps_its_shards(tmp_path):
+    toro.save(OLD, tmp_path / "model.safetensors", max_shard_size=400)
+    (tmp_path / INDEX).rename(tmp_path / "best.json")
+    toro.save(NEW, tmp_path / "model.safetensors", max_shard_size=400)
+    assert same(toro.load(tmp_path / "best.json"), OLD)
+
+
 @pytest.mark.parametrize("suffix", [".safetensors", ".bin"])
 def test_a_shard_from_another_save_is_named(tmp_path, suffix):
     toro.save(OLD, tmp_path / "a" / f"model{suffix}", max_shard_size=400)

@@ -1,7 +1,9 @@
 """What can be loaded from, and how much of it is read."""
 
+import argparse
 import gzip
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -16,6 +18,7 @@ import torch
 import toro
 from tests.storage.support import FORMATS, MAPPING_FORMATS, bits, posix_only, same, weights
 from toro import DeviceError, FormatError, Tensor
+from toro._storage.names import select
 
 TREE = weights(1)
 
@@ -266,6 +269,7 @@ def test_mapped_tensors_can_be_saved_over_their_own_file(tmp_path, suffix):
     assert same(Tensor.load(path), tensor[5000:])
 
 
+@pytest.mark.slow
 def test_an_exit_handler_can_save_and_load(tmp_path):
     program = """
 import atexit, torch, toro
@@ -308,3 +312,50 @@ def test_the_old_format_gives_each_tensor_its_own_storage(tmp_path):
     loaded = toro.load(tmp_path / "w.pth")
     assert same(loaded, tree)
     assert loaded["slice"].raw.data_ptr() == loaded["int64.0"].raw.data_ptr() + 16
+
+
+def test_a_shared_storage_is_read_once_on_its_way_to_a_device(monkeypatch):
+    monkeypatch.setattr("toro._storage.reading._BATCH", 500)
+    flat, buffer = torch.rand(100_000), io.BytesIO()
+    torch.save({str(i): part for i, part in enumerate(flat.chunk(20))}, buffer)
+    file = Counting(buffer.getvalue())
+    assert all(tensor.raw.is_meta for tensor in toro.load(file, device="meta").values())
+    assert flat.nbytes < file.count < 1.1 * flat.nbytes
+
+
+def test_tensors_inside_other_objects_go_to_the_device(tmp_path):
+    args = argparse.Namespace(stats={"mean": torch.ones(2)}, lr=0.1)
+    torch.save({"args": args, "w": torch.ones(2)}, tmp_path / "w.pt")
+    loaded = toro.load(tmp_path / "w.pt", device="meta")
+    assert (loaded["args"].stats["mean"].is_meta, loaded["args"].lr, loaded["w"].raw.is_meta) == (
+        True,
+        0.1,
+        True,
+    )
+
+
+def test_many_prefixes_are_chosen_at_once():
+    """Comparing each prefix with each name would take minutes here."""
+    tree = {f"layer{i}.{part}": i for i in range(20_000) for part in "wb"}
+    chosen = select(tree, [f"layer{i}" for i in range(0, 20_000, 2)], "file")
+    assert list(chosen.items()) == [(name, i) for name, i in tree.items() if i % 2 == 0]
+
+
+@pytest.mark.parametrize("stem", ["model", "diffusion_pytorch_model"])
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_folder_gives_the_plain_variant_or_the_only_one_or_the_chosen_one(tmp_path, stem, sharded):
+    half = {name: tensor.half() for name, tensor in TREE.items()}
+    if sharded:
+        shard = f"{stem}-00001-of-00001.fp16.safetensors"
+        index = {"weight_map": dict.fromkeys(half, shard)}
+        (tmp_path / f"{stem}.safetensors.index.fp16.json").write_text(json.dumps(index))
+    safetensors.torch.save_file(half, tmp_path / (shard if sharded else f"{stem}.fp16.safetensors"))
+    assert same(toro.load(tmp_path), half)
+    safetensors.torch.save_file(TREE, tmp_path / f"{stem}.safetensors")
+    assert same(toro.load(tmp_path), TREE)
+    assert same(toro.load(tmp_path, variant="fp16"), half)
+    assert toro.inspect(tmp_path, variant="fp16").tensors["w0"].dtype is torch.float16
+    with pytest.raises(FormatError, match=r"no variant 'bf16'.*fp16"):
+        toro.load(tmp_path, variant="bf16")
+    with pytest.raises(ValueError, match="is one file"):
+        toro.load(tmp_path / f"{stem}.safetensors", variant="fp16")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import Any
 
 import torch
 
@@ -24,26 +24,30 @@ class Span:
     size: int
     name: str
     """The tensor that an error blames."""
-    crc: int | None = None
+    crc: int | frozenset[int] | None = None
+    """Its checksum, or all of its file's checksums if another program has rearranged the file."""
     seed: int = 0
     """The CRC of the bytes before the span that `crc` also covers."""
-    inflate: Callable[[], IO[bytes]] | None = None
-    """For compressed bytes: opens a stream of them, in which `offset` counts."""
 
 
-@dataclass(slots=True, eq=False)
 class Stored:
-    """A tensor in a file. Tied names share one `Stored`, and views of one storage share one `Span`."""
+    """A tensor that is not yet read. Tied names share one `Stored`, and views of one storage share one `Span`.
 
-    dtype: torch.dtype
-    shape: Sequence[int]
-    data: Span | Pieces | torch.Tensor | Callable[[], torch.Tensor]
-    """Where it lies, or the tensor itself, or a function that computes it when it is read or saved."""
-    strides: Sequence[int] | None = None
-    """`None` when it is row-major and fills its span."""
-    start: int = 0
-    swapped: bool = False
-    """Whether its bytes are big-endian."""
+    `data` is where it lies, or a function that computes it, or the tensor itself if it had to be read at once.
+    `strides` is `None` when it is row-major and fills its span. As a dataclass it would be taken for a tree.
+    """
+
+    __slots__ = ("data", "dtype", "shape", "start", "strides")
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        shape: Sequence[int],
+        data: Span | Pieces | torch.Tensor | Callable[[], torch.Tensor],
+        strides: Sequence[int] | None = None,
+        start: int = 0,
+    ) -> None:
+        self.dtype, self.shape, self.data, self.strides, self.start = dtype, shape, data, strides, start
 
     @property
     def nbytes(self) -> int:
@@ -57,11 +61,11 @@ class Pieces:
     blocks: list[tuple[tuple[int, ...], Stored]]
 
 
-@dataclass(slots=True)
 class Unreadable:
     """An entry that cannot be loaded, in a file whose other entries can."""
 
-    reason: str
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
 
 
 @dataclass

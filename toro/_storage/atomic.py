@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
+import io
 import os
+import platform
 import re
 import shutil
 import stat
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 if sys.platform != "win32":
     import fcntl
 
-PARTIAL = re.compile(r"\.toro-[0-9a-f]{16}\.partial")
+# The sixteen digits stand for one save, and the first eight of them for its machine.
+PARTIAL = re.compile(r"\.toro-([0-9a-f]{16})(-\d+)?\.partial")
 
 _BUFFER = 1 << 18
+_WRITEBACK = 1 << 23
+_SYNC_FILE_RANGE_WRITE = 2
 # Saves hold the lock for a few renames. Whoever holds it for longer is another program.
 _LOCK_PATIENCE_SECONDS = 10.0
 
@@ -38,13 +45,22 @@ def replaceable(path: str) -> os.stat_result | None:
     return status
 
 
+def this_machine() -> str:
+    return f"{zlib.crc32(os.fsencode(platform.node())):08x}"
+
+
 class Staging:
-    """New files in one folder, which is made if need be. A failure removes what was not published."""
+    """New files in one folder, which is made if need be. A failure removes what was not published.
+
+    Until it is closed it holds a lock on its first file, which tells other saves that this one is running.
+    """
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._made: list[str] = []
         self._partial: list[str] = []
+        self._token = this_machine() + os.urandom(4).hex()
+        self._held: int | None = None
 
     def __enter__(self) -> Staging:
         self.make_folder()
@@ -68,8 +84,27 @@ class Staging:
     def __exit__(self, kind: type | None, *_: object) -> None:
         if kind is not None:
             self.undo()
+        self.close()
+
+    def close(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            os.close(held)
+
+    def _hold(self, descriptor: int) -> int:
+        if self._held is None and sys.platform != "win32":
+            self._held = os.dup(descriptor)
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return descriptor
+
+    def _create(self, path: str, mode: int) -> int:
+        # Until it is held, the new file looks like that of a dead save.
+        with locked(self.folder) if self._held is None else contextlib.nullcontext():
+            return self._hold(_open_named(path, mode))
 
     def undo(self) -> None:
+        self.close()
         for path in self._partial:
             with contextlib.suppress(OSError):
                 os.unlink(path)
@@ -79,20 +114,23 @@ class Staging:
 
     def stage(self, write: Callable[[BinaryIO], object], like: os.stat_result | None) -> str:
         """Write a file to disk with the mode and owner of `like`, and return its hidden, temporary path."""
-        path = os.path.join(self.folder, f".toro-{os.urandom(8).hex()}.partial")
+        path = os.path.join(self.folder, f".toro-{self._token}-{len(self._partial)}.partial")
         self._partial.append(path)
         mode = 0o666 if like is None else 0o600
         # Where it can, the file has no name until it is whole, so a killed process leaves nothing.
         nameless = _open_nameless(self.folder, mode)
         if nameless is None:
-            _fill(_open_named(path, mode), write, like).close()
+            _fill(self._create(path, mode), write, like).close()
             return path
-        with _fill(nameless, write, like) as file:
+        is_first = self._held is None
+        with _fill(self._hold(nameless), write, like) as file:
             try:
                 os.link(f"/proc/self/fd/{nameless}", path, src_dir_fd=nameless, follow_symlinks=True)
             except OSError:
+                if is_first:
+                    self.close()
                 file.seek(0)
-                _fill(_open_named(path, mode), lambda copy: shutil.copyfileobj(file, copy), like).close()
+                _fill(self._create(path, mode), lambda copy: shutil.copyfileobj(file, copy), like).close()
             else:
                 os.fsync(nameless)  # its count of links
         return path
@@ -121,8 +159,23 @@ def _sync(descriptor: int) -> None:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
+class _File(io.BufferedRandom):
+    """Has Linux write to the disk meanwhile, so that the final fsync has less to wait for. That reports any error."""
+
+    _waiting = 0
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        self._waiting += count
+        if self._waiting >= _WRITEBACK and sys.platform == "linux":
+            self._waiting = 0
+            if start := getattr(ctypes.CDLL(None), "sync_file_range", None):
+                start(self.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
+        return count
+
+
 def _fill(descriptor: int, write: Callable[[BinaryIO], object], like: os.stat_result | None) -> BinaryIO:
-    file = open(descriptor, "r+b", buffering=_BUFFER)  # noqa: SIM115
+    file = _File(io.FileIO(descriptor, "r+"), _BUFFER)
     try:
         if like is not None and sys.platform != "win32":
             # Only root may give a file away, and some file systems have neither owners nor modes.
@@ -166,16 +219,30 @@ def sync_folder(folder: str) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: str) -> Iterator[None]:
-    """Keep other saves from switching files in `folder`, where its file system has locks."""
+def locked(folder: str) -> Iterator[bool]:
+    """Keep other saves from switching files in `folder`, and say whether its file system allowed that."""
     with _opened_folder(folder) as descriptor:
         held = descriptor is not None and _lock(descriptor)
         try:
-            yield
+            yield held
         finally:
             # Closing is not enough: a process forked meanwhile shares the lock.
             if held and descriptor is not None:
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def is_held(path: str) -> bool | None:
+    """Whether a running save holds the temporary file `path`; `None` if there is no telling."""
+    if sys.platform == "win32":
+        return None
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return None
+    return False
 
 
 def _lock(descriptor: int) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import mmap
 import os
 import threading
+from collections.abc import Iterator
 from typing import IO, Any
 
+from toro._core.errors import FormatError
 from toro._storage.failures import format_error
 
 _HAS_PREADV = hasattr(os, "preadv")
@@ -51,6 +54,11 @@ class Blob:
     def is_rewritten(self) -> bool:
         return False
 
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Raise after the block if the file was written to, since its bytes may then be of two versions."""
+        yield
+
     def mapping(self) -> mmap.mmap | None:
         """A copy-on-write map of the whole file, if it can have one."""
         return None
@@ -74,7 +82,7 @@ class DiskBlob(Blob):
         self._identity = _identify(self._file)
         self._map: mmap.mmap | None = None
 
-    def _reopened(self) -> int:
+    def file(self) -> IO[bytes]:
         """The open file. One that was closed to save descriptors is opened again, if it is the same."""
         with self._lock:
             if self._file.closed:
@@ -83,20 +91,35 @@ class DiskBlob(Blob):
                     file.close()
                     raise format_error(f"{self.name} was replaced while it was being read.")
                 self._file = file
-            return self._file.fileno()
+            return self._file
 
     def _read_some(self, view: memoryview, offset: int) -> int:
-        descriptor = self._reopened() if self._file.closed else self._file.fileno()
+        file = self.file() if self._file.closed else self._file
         if _HAS_PREADV:
-            return os.preadv(descriptor, [view[:_LARGEST_READ]], offset)
+            return os.preadv(file.fileno(), [view[:_LARGEST_READ]], offset)
         return super()._read_some(view, offset)
 
     def is_rewritten(self) -> bool:
         return not self._file.closed and _identify(self._file) != self._identity
 
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        was_closed = self._file.closed
+        try:
+            yield
+        except FormatError:
+            if not self.is_rewritten():
+                raise
+        finally:
+            is_rewritten = self.is_rewritten()
+            if was_closed:  # a set may have more shards than a process may have open files
+                self.close()
+        if is_rewritten:
+            raise format_error(f"{self.name} was rewritten while it was being read.")
+
     def mapping(self) -> mmap.mmap:
         if self._map is None:
-            self._map = mmap.mmap(self._reopened(), 0, access=mmap.ACCESS_COPY)
+            self._map = mmap.mmap(self.file().fileno(), 0, access=mmap.ACCESS_COPY)
         return self._map
 
     def close(self) -> None:

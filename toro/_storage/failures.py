@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
-from toro._core.errors import FormatError, blend
+from toro._core.errors import FormatError, ToroError, blend
+from toro._core.messages import printable
 
 
 def format_error(message: str) -> FormatError:
-    """A `FormatError` that is also a `ValueError`."""
-    return blend(FormatError, ValueError)(message)
+    """A `FormatError` that is also a `ValueError`. Text from a file cannot drive the terminal through it."""
+    return blend(FormatError, ValueError)(printable(message))
 
 
 def damaged(file: str, cause: str) -> FormatError:
     return format_error(f"{file} is damaged: {cause}.")
+
+
+def mismatch(file: str, part: str) -> FormatError:
+    return format_error(
+        f"{file} is damaged, or another program changed it and kept the old checksums: {part} does not match"
+        " its checksum. If the change was meant, toro.load(..., verify=False) opens it."
+    )
+
+
+def missing_extra(what: str, package: str, extra: str) -> ToroError:
+    return blend(ToroError, ImportError)(
+        f"{what} need {package}. Install toro with its `{extra}` extra, or run `pip install {package}`."
+    )
 
 
 def truncated(file: str, has: int, needs: int, *, exactly: bool = True) -> FormatError:

@@ -1,24 +1,21 @@
-"""`hf://owner/name[@revision][/file]`, through huggingface_hub's cache, token and offline mode."""
+"""`hf://` addresses, through huggingface_hub's grammar, cache, token and offline mode."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
-import os
 import posixpath
 import re
-import urllib.parse
 from dataclasses import dataclass
 from typing import Any
 
 from toro._core.errors import ToroError, blend
+from toro._core.messages import printable
 from toro._storage import folders, index
 from toro._storage.blob import Blob, DiskBlob
+from toro._storage.failures import missing_extra
 
 SCHEME = "hf://"
-
-_ADDRESS = re.compile(
-    r"hf://(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<file>.*))?"
-)
 
 
 def _library() -> Any:
@@ -26,10 +23,7 @@ def _library() -> Any:
         import huggingface_hub.constants
         import huggingface_hub.errors
     except ImportError as error:
-        raise blend(ToroError, ImportError)(
-            "hf:// sources need huggingface_hub. Install toro with its `hub` extra,"
-            " or run `pip install huggingface_hub`."
-        ) from error
+        raise missing_extra("hf:// sources", "huggingface_hub", "hub") from error
     return huggingface_hub
 
 
@@ -42,100 +36,114 @@ class _RemoteBlob(Blob):
 
 @dataclass
 class Repository:
-    """One revision of a model on the Hub."""
+    """One revision of a repository on the Hub."""
 
     repo: str
+    kind: str
     revision: str | None
     headers_only: bool
     """Whether safetensors files that are not in the cache are read in place."""
 
-    def open_entry(self, file: str) -> tuple[Blob, str]:
-        """Open `file`, or the weights in the folder `file`, and say which file that is."""
-        errors = _library().errors
-        if file.lower().endswith((*folders.SUFFIXES, ".json")):
-            guesses = [file, file + index.SUFFIX]
-        else:
-            guesses = [posixpath.join(file, name) for name in folders.USUAL_NAMES[:2]]
-        # Asking by name works offline too, where a repository cannot be listed.
-        failures = []
+    def open_entry(self, file: str, variant: str | None) -> tuple[Blob, str]:
+        """Open `file`, or the weights in the folder `file`, and say which file that is.
+
+        A name is passed over only if the repository is known to lack it, never because it is not cached.
+        """
+        is_file = file.lower().endswith((*folders.SUFFIXES, ".json"))
+        if is_file:
+            folders.refuse_variant(variant, self._address(file))
+        usual = [posixpath.join(file, name) for name in folders.usual_names(variant)[:4]]
+        # transformers asks for the usual names too, so the cache that it leaves has the answers.
+        guesses = [file, file + index.SUFFIX] if is_file else usual
+        unreachable = None
         for guess in guesses:
             try:
                 return self.open(guess), guess
             except FileNotFoundError as error:
-                failures.append(error)
-        if guesses[0] == file:
-            raise failures[0]
-        if isinstance(failures[0], errors.LocalEntryNotFoundError):
-            names = self._cached_files()
-            if not any(name.lower().endswith(folders.SUFFIXES) for name in names):
-                raise failures[0]
-        else:
-            names = _library().list_repo_files(self.repo, revision=self.revision)
-        if file not in names:
+                if isinstance(error, ToroError):
+                    unreachable = error
+                    break
+        names = self._list_files()
+        if names is None and is_file:
+            raise unreachable or self._absent(file)
+        if names is None:
+            what = self._address(guess) if unreachable else f"The list of files of {self._address(file)}"
+            raise _not_cached(what, " To open another file that is cached, add its name to the address.")
+        if is_file:
+            file = next((guess for guess in guesses if guess in names), file)
+            if file not in names:
+                raise self._absent(file)
+        elif file not in names:
             inside = [posixpath.basename(name) for name in names if posixpath.dirname(name) == file]
-            file = posixpath.join(file, folders.choose(inside, self._address(file)))
+            file = posixpath.join(file, folders.choose(inside, self._address(file), variant))
+        if unreachable and file == guess:
+            raise unreachable
         return self.open(file), file
 
     def open(self, file: str) -> Blob:
+        """Raises a `FileNotFoundError`, which is also a `ToroError` if the Hub could not be asked."""
         hub = _library()
-        address = self._address(file)
         try:
             if self.headers_only and file.endswith(".safetensors") and self._needs_download(file):
-                remote = hub.HfFileSystem().open(
-                    f"{self.repo}/{file}", revision=self.revision, block_size=1 << 16
-                )
-                return _RemoteBlob(remote, address)
-            path = hub.hf_hub_download(self.repo, file, revision=self.revision)
+                uri = hub.HfUri(self.kind, self.repo, self.revision, file).to_uri()
+                path = uri.removeprefix(SCHEME).removeprefix("models/")
+                return _RemoteBlob(hub.HfFileSystem().open(path, block_size=1 << 16), self._address(file))
+            path = hub.hf_hub_download(self.repo, file, **self._version())
         except hub.errors.LocalEntryNotFoundError as error:
-            raise blend(ToroError, hub.errors.LocalEntryNotFoundError)(
-                f"{address} is not in the cache, and the Hub cannot be reached or offline mode is on."
-            ) from error
-        except hub.errors.HFValidationError as error:
-            raise blend(ToroError, ValueError)(f"{address} is not a valid address. {error}") from error
-        except (hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError) as error:
-            unknown = (hub.errors.RepositoryNotFoundError, hub.errors.RevisionNotFoundError)
-            status = getattr(getattr(error, "response", None), "status_code", 404)
-            if status != 404 or isinstance(error, unknown):
-                raise
-            raise FileNotFoundError(errno.ENOENT, "No such file on the Hub", address) from error
+            # The cache also remembers which files a revision lacks.
+            if hub.try_to_load_from_cache(self.repo, file, **self._version()) is None:
+                raise _not_cached(self._address(file)) from error
+            raise self._absent(file) from None
+        except hub.errors.EntryNotFoundError as error:
+            raise self._absent(file) from error
         # Shards come from the commit that their index came from, even if the branch moves on meanwhile.
         commit = re.search(r"snapshots[\\/]([0-9a-f]{40})[\\/]", path)
         self.revision = commit[1] if commit else self.revision
-        return DiskBlob(path, address)
+        return DiskBlob(path, self._address(file))
+
+    def _list_files(self) -> list[str] | None:
+        """All files of the revision, or `None` if neither the Hub nor the cache can tell."""
+        hub = _library()
+        # A snapshot, even of a file or two, leaves the whole list in the cache for use offline.
+        with contextlib.suppress(hub.errors.LocalEntryNotFoundError):
+            hub.snapshot_download(
+                self.repo, allow_patterns=[".gitattributes", "README.md"], **self._version()
+            )
+        with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
+            return [file.path for file in hub.get_cached_repo_tree(self.repo, **self._version())]
+        return None
 
     def _needs_download(self, file: str) -> bool:
         hub = _library()
-        cached = hub.try_to_load_from_cache(self.repo, file, revision=self.revision)
+        cached = hub.try_to_load_from_cache(self.repo, file, **self._version())
         return not isinstance(cached, str) and not hub.constants.HF_HUB_OFFLINE
 
-    def _cached_files(self) -> list[str]:
-        hub = _library()
-        if not os.path.isdir(hub.constants.HF_HUB_CACHE):
-            return []
-        wanted = self.revision or "main"
-        return [
-            file.file_path.relative_to(revision.snapshot_path).as_posix()
-            for repo in hub.scan_cache_dir(hub.constants.HF_HUB_CACHE).repos
-            if repo.repo_id == self.repo and repo.repo_type == "model"
-            for revision in repo.revisions
-            if wanted in (revision.commit_hash, *revision.refs)
-            for file in revision.files
-        ]
+    def _version(self) -> dict[str, Any]:
+        return {"repo_type": self.kind, "revision": self.revision}
+
+    def _absent(self, file: str) -> FileNotFoundError:
+        return FileNotFoundError(errno.ENOENT, "No such file on the Hub", self._address(file))
 
     def _address(self, file: str) -> str:
-        return f"{SCHEME}{self.repo}/{file}".rstrip("/")
+        kind = "" if self.kind == "model" else f"{self.kind}s/"
+        return f"{SCHEME}{kind}{self.repo}/{file}".rstrip("/")
+
+
+def _not_cached(what: str, cure: str = "") -> ToroError:
+    return blend(ToroError, _library().errors.LocalEntryNotFoundError)(
+        f"{printable(what)} is not in the cache, and the Hub cannot be reached or offline mode is on.{cure}"
+    )
 
 
 def parse(address: str, headers_only: bool) -> tuple[Repository, str]:
-    """The repository, and the file or folder in it.
-
-    >>> parse("hf://owner/name@refs/pr/3/unet/w.pt", False)
-    (Repository(repo='owner/name', revision='refs/pr/3', headers_only=False), 'unet/w.pt')
-    """
-    match = _ADDRESS.fullmatch(address)
-    if match is None:
+    """The repository, and the file or folder in it."""
+    hub = _library()
+    try:
+        uri = hub.parse_hf_uri(address)
+    except hub.errors.HfUriError as error:
         raise blend(ToroError, ValueError)(
-            f"{address!r} is not of the form hf://owner/name[@revision][/file]."
-        )
-    revision = match["revision"] and urllib.parse.unquote(match["revision"])
-    return Repository(match["repo"], revision, headers_only), (match["file"] or "").strip("/")
+            printable(f"{address} is not a valid address, such as hf://owner/name@revision/file. {error}")
+        ) from None
+    if uri.is_bucket:
+        raise blend(ToroError, ValueError)(f"{printable(address)} is in a bucket. Download the file first.")
+    return Repository(uri.id, uri.type, uri.revision, headers_only), uri.path_in_repo

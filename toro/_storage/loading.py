@@ -17,12 +17,17 @@ from toro._storage.sources import open_source
 
 
 def load_tree(
-    source: Any, device: DeviceLike | None, keys: Iterable[Any] | None, mmap: bool, verify: bool
+    source: Any,
+    device: DeviceLike | None,
+    keys: Iterable[Any] | None,
+    mmap: bool,
+    verify: bool,
+    variant: str | None,
 ) -> dict[Any, Any]:
     place = as_present_device(device, "load: ")
     if keys is not None:
         keys = [keys] if isinstance(keys, (str, int)) else list(keys)
-    with open_source(source, keys, verify=verify) as archive:
+    with open_source(source, keys, verify=verify, variant=variant) as archive:
         tree: dict[Any, Any] = read_tree(archive.tree, archive.name, device=place, mmap=mmap, verify=verify)
         return tree
 

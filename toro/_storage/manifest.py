@@ -1,6 +1,6 @@
 """What toro notes beside the tensors, the same in every format: strings under names that start `toro.`.
 
-docs/persistence.md specifies them. Files written under version 1 must open for ever.
+docs/file-formats.md specifies them. Files written under version 1 must open for ever.
 """
 
 from __future__ import annotations
@@ -15,9 +15,11 @@ import numpy as np
 import torch
 
 from toro._core.memory import tie_of
+from toro._storage.archive import Stored
 from toro._storage.failures import Unsavable, damaged, format_error
 from toro._storage.memory import require_values
 from toro._storage.names import walk
+from toro._storage.placeholders import Placeholder, unsavable
 
 PREFIX = "toro."
 VERSION = "toro.version"
@@ -26,6 +28,7 @@ SAVE_ID = "toro.id"
 SHARD = "toro.shard"
 CHECKSUMS = "toro.crc32"
 HEADER_CHECKSUM = "toro.header_crc32"
+HEADER_SIZE = "toro.header_size"
 IMPLIED = "toro.implied"
 
 # In a zip archive, the member that holds the notes.
@@ -41,7 +44,7 @@ _SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", torch.Size: "size"}
 class Flat:
     """A tree as formats without nesting hold it."""
 
-    tensors: dict[str, torch.Tensor]
+    tensors: dict[str, torch.Tensor | Stored]
     """Each distinct tensor, under the first name it has."""
     notes: dict[str, str] = field(default_factory=dict)
     """The layout, unless `tensors` is all there is to the tree."""
@@ -49,14 +52,18 @@ class Flat:
 
 def flatten(tree: dict[Any, Any]) -> Flat:
     """Split `tree` into distinct tensors and the layout that puts them back."""
-    tensors: dict[str, torch.Tensor] = {}
+    tensors: dict[str, torch.Tensor | Stored] = {}
     first_names: dict[Hashable, str] = {}
     stored_as: dict[int, str] = {}
     for name, (_, leaf) in walk(tree, reserved=["__metadata__", NOTES_MEMBER]).items():
         if isinstance(leaf, torch.Tensor):
             require_values(name, leaf)
-            first = stored_as[id(leaf)] = first_names.setdefault(tie_of(leaf), name)
-            tensors.setdefault(first, leaf)
+        elif type(leaf) is not Stored:
+            continue
+        first = stored_as[id(leaf)] = first_names.setdefault(
+            leaf if type(leaf) is Stored else tie_of(leaf), name
+        )
+        tensors.setdefault(first, leaf)
     if list(tensors) == list(tree):
         return Flat(tensors)
     return Flat(tensors, {LAYOUT: json.dumps(_encode(tree, stored_as, ""), separators=(",", ":"))})
@@ -82,6 +89,8 @@ def _encode(node: Any, stored_as: dict[int, str], name: str) -> Any:
                 for key, item in node.items()
             ]
         }
+    if kind is Placeholder:
+        raise unsavable(name, node)
     raise Unsavable(
         f"{name!r} is of type {kind.__name__}, and this format holds only tensors, numbers, strings, None,"
         " lists, tuples and dicts. Convert it, or save to one .pt file, which holds more"
@@ -140,6 +149,11 @@ def split_notes(entries: Any, file: str) -> tuple[dict[str, str], dict[str, str]
         )
     hidden = {*notes, notes.get(IMPLIED)}
     return {key: value for key, value in entries.items() if key not in hidden}, notes
+
+
+def notes_text(entries: dict[str, str]) -> bytes:
+    """Metadata and toro's notes on one line, for a zip archive."""
+    return json.dumps({VERSION: CURRENT, **entries}).encode()
 
 
 def require_utf8(text: str, what: str) -> None:

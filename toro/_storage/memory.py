@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import io
+import pickle
 import sys
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 
 from toro._core.memory import parts_of
@@ -54,21 +58,46 @@ def chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     if not size:
         return
     if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
-        yield from _in_chunks(bytes_of(tensor))
+        yield from in_chunks(bytes_of(tensor))
         return
-    # Some dtypes have no kernel for copying, and integers keep the bits of a NaN.
-    dtype = tensor.dtype if tensor.is_conj() or tensor.is_neg() else _SAME_SIZE[tensor.itemsize]
-    source = tensor.detach() if dtype is tensor.dtype else tensor.detach().view(dtype)
+    source = _copyable(tensor)
     buffer = bytearray(min(size, _LARGEST_COPY))
-    scratch = torch.frombuffer(buffer, dtype=dtype)
+    scratch = torch.frombuffer(buffer, dtype=source.dtype)
     for part in parts_of(source, _LARGEST_COPY // source.itemsize):
         scratch[: part.numel()].view(part.shape).copy_(part)
-        yield from _in_chunks(memoryview(buffer)[: part.nbytes])
+        yield from in_chunks(memoryview(buffer)[: part.nbytes])
 
 
-def _in_chunks(view: memoryview) -> Iterator[memoryview]:
+def copied(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits in new CPU memory of just their size, with the axes in the same order in memory."""
+    source = _copyable(tensor)
+    return torch.empty_like(source, device="cpu").copy_(source).view(tensor.dtype)
+
+
+def _copyable(tensor: torch.Tensor) -> torch.Tensor:
+    # Some dtypes have no kernel for copying, and integers keep the bits of a NaN.
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return tensor.detach() if is_lazy else tensor.detach().view(_SAME_SIZE[tensor.itemsize])
+
+
+def in_chunks(view: memoryview) -> Iterator[memoryview]:
     for start in range(0, len(view), CHUNK):
         yield view[start : start + CHUNK]
+
+
+def objects_within(value: Any, kind: type | tuple[type, ...], opaque: tuple[type, ...] = ()) -> list[Any]:
+    """The instances of `kind` anywhere in `value`, which need not be a tree: those that pickling it meets."""
+    found = []
+
+    class Finder(pickle.Pickler):
+        def persistent_id(self, obj: Any) -> int | None:
+            if isinstance(obj, kind):
+                found.append(obj)
+                return 0
+            return 0 if isinstance(obj, (np.ndarray, *opaque)) else None
+
+    Finder(io.BytesIO(), protocol=4).dump(value)
+    return found
 
 
 def require_values(name: str, tensor: torch.Tensor) -> None:

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
+import re
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
+
 from toro._core.errors import ToroError, blend
-from toro._core.messages import listing, nearest
+from toro._core.messages import listing, nearest, printable
+from toro._core.trees import children, with_versions
+from toro._storage.failures import format_error
 
 Path = tuple[Any, ...]
 SCALARS = frozenset({type(None), bool, int, float, str})
+MOST_LEVELS = 100
+
+_NEVER_NESTED = SCALARS | {torch.Tensor, torch.nn.Parameter}
 
 
 def branches(node: Any) -> Iterable[tuple[Any, Any]] | None:
-    """The `(key, item)` pairs of a container. An empty one, or a list of numbers, is a leaf."""
+    """The `(key, item)` pairs of a container that a file holds. An empty one, or a list of numbers, is a leaf."""
     kind = type(node)
     if kind is dict or kind is OrderedDict:
         return node.items() if node else None
@@ -34,30 +42,25 @@ def map_leaves(node: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def like(original: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
-    """`items`, with the attributes of `original` if that is a state dict.
-
-    A state dict carries its modules' versions as an attribute, which `load_state_dict` reads.
-    """
-    if type(original) is not OrderedDict or not vars(original):
-        return items
-    state = OrderedDict(items)
-    vars(state).update(vars(original))
-    return state
+    """`items`, with the versions of the modules if `original` is a state dict."""
+    return with_versions(OrderedDict(items), original) if hasattr(original, "_metadata") else items
 
 
-def plain_containers(node: Any, change: Callable[[Any], Any], parents: tuple[int, ...] = ()) -> Any:
-    """Like `map_leaves` for a caller's objects: any mapping counts, and `change` may return containers."""
-    node = change(node)
-    kind = type(node)
-    is_mapping = isinstance(node, Mapping) and kind is not Counter
-    if not is_mapping and branches(node) is None:
-        return node
-    if id(node) in parents:
-        raise blend(ToroError, ValueError)(f"a {kind.__name__} that contains itself cannot be saved.")
-    parents = (*parents, id(node))
-    if not is_mapping:
-        return kind([plain_containers(item, change, parents) for item in node])
-    return like(node, {key: plain_containers(item, change, parents) for key, item in node.items()})
+def require_shallow(tree: Any, refusal: str) -> None:
+    """Refuse nesting that the readers, which recurse, could not follow."""
+    level = [tree]
+    for _ in range(MOST_LEVELS + 1):
+        containers = {id(node): items for node in level if (items := children(node)) is not None}
+        if not containers:
+            return
+        level = [
+            part
+            for items in containers.values()
+            for pair in items
+            for part in pair
+            if type(part) not in _NEVER_NESTED
+        ]
+    raise format_error(f"{refusal}: it is nested more than {MOST_LEVELS} levels deep, or it contains itself.")
 
 
 def walk(
@@ -103,13 +106,15 @@ def leaves(tree: dict[Any, Any]) -> dict[str, Any]:
 def select(tree: dict[Any, Any], keys: Iterable[Any], file: str) -> dict[Any, Any]:
     """The part of `tree` that `keys` name, in the tree's order. A key is a leaf's name or a dotted prefix."""
     found = walk(tree)
-    chosen = set()
-    for key in map(str, keys):
-        names = [key] if key in found else [name for name in found if name.startswith(key + ".")]
-        if not names:
+    under: dict[str, list[str]] = {key: [] for key in map(str, keys)}
+    for name in found:
+        for dot in re.finditer(r"\.", name):
+            under.get(name[: dot.start()], []).append(name)
+    paths = set()
+    for key, names in under.items():
+        if key not in found and not names:
             raise no_such_key(key, list(found), file)
-        chosen.update(names)
-    paths = {found[name][0] for name in chosen}
+        paths.update(found[name][0] for name in ([key] if key in found else names))
     above = {path[:length] for path in paths for length in range(len(path))}
 
     def prune(node: Any, path: Path) -> Any:
@@ -131,4 +136,6 @@ def select(tree: dict[Any, Any], keys: Iterable[Any], file: str) -> dict[Any, An
 def no_such_key(key: str, names: list[str], file: str) -> ToroError:
     guess = nearest(key, names)
     hint = f" Did you mean {guess!r}?" if guess else ""
-    return blend(ToroError, KeyError)(f"{file} has no {key!r}.{hint} It holds {listing(names) or 'nothing'}.")
+    return blend(ToroError, KeyError)(
+        f"{printable(file)} has no {key!r}.{hint} It holds {listing(names) or 'nothing'}."
+    )

@@ -1,11 +1,10 @@
 """A checkpoint in pieces: a frame that holds all but the distributed tensors, and a shard for each rank.
 
-The index names each piece after its place in its tensor. docs/scaling.md specifies the format.
+The index names each piece after its place in its tensor. docs/file-formats.md specifies the format.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 import re
@@ -63,9 +62,7 @@ def joined(index: Index, parts: dict[str, Archive], file: str) -> dict[Any, Any]
         if type(stand_in) is not Stored or shape is None or any(p.dtype != stand_in.dtype for _, p in found):
             raise damaged(file, f"the pieces of {name!r} do not make one tensor")
         # In place, since tied names share the stand-in.
-        whole = Stored(stand_in.dtype, shape, Pieces(found))
-        for field in dataclasses.fields(whole):
-            setattr(stand_in, field.name, getattr(whole, field.name))
+        stand_in.shape, stand_in.data, stand_in.strides, stand_in.start = shape, Pieces(found), None, 0
     return tree
 
 

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from toro._core.errors import FormatError
 from toro._core.progress import Progress
-from toro._storage import atomic, folders, index
+from toro._storage import atomic, folders, index, leftovers
 from toro._storage.blob import DiskBlob
 from toro._storage.formats.writer import Writer
 
@@ -39,14 +39,19 @@ def publish(
         }
         staged |= {os.path.join(folder, name): partial for name, partial in (ready or {}).items()}
         new = staged.pop(path) if index_text is None else staging.stage(lambda f: f.write(index_text), like)
-        with atomic.locked(folder):
+        with atomic.locked(folder) as is_locked:
             old_shards = _named_by(index_path)
             _switch(staged, new, entry, path)
             if entry == path and old_shards is not None:
                 os.unlink(index_path)
                 atomic.sync_folder(folder)
+            known = {*staged, *(old_shards or ())}
+            dead = leftovers.of_dead_saves(path, known, is_locked, thorough=bool(known))
         if old_shards:
             _remove_unused(old_shards - {entry, *staged}, folder)
+        for file in dead:
+            with contextlib.suppress(OSError):
+                os.unlink(file)
 
 
 def _write(writer: Writer, progress: Progress, file: BinaryIO) -> None:
@@ -97,6 +102,6 @@ def _remove_unused(shards: set[str], folder: str) -> None:
                 shards -= _named_by(os.path.join(folder, name)) or set()
         for shard in shards:
             inside = os.path.realpath(os.path.dirname(shard)) == os.path.dirname(shard)
-            if inside and shard.lower().endswith(folders.SUFFIXES):
+            if inside and shard.lower().endswith(folders.WRITABLE):
                 with contextlib.suppress(OSError):
                     os.unlink(shard)

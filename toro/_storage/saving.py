@@ -13,13 +13,12 @@ import torch
 
 from toro._core.errors import ToroError, blend
 from toro._storage import folders, manifest
-from toro._storage.archive import LONE_NAME
+from toro._storage.archive import LONE_NAME, Stored, Unreadable
 from toro._storage.failures import Unsavable, format_error
 from toro._storage.formats import npy, npz, pt_writing, safetensors
-from toro._storage.formats.pt_writing import tensors_within
-from toro._storage.formats.writer import Writer
+from toro._storage.formats.writer import Writer, size_of
 from toro._storage.index import Index
-from toro._storage.reading import read_tree
+from toro._storage.names import map_leaves, require_shallow
 from toro._storage.replacing import publish
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -32,10 +31,14 @@ def save_tree(
     max_shard_size: int | str | None = None,
     fortran_order: bool = False,
 ) -> None:
-    """Save a tensor, or dicts, lists and tuples of tensors and plain values, in the format of the suffix."""
+    """Save a tensor, or dicts, lists and tuples of tensors and plain values, in the format of the suffix.
+
+    A `Stored` may stand for a tensor. It is read or computed once, as its file is written.
+    """
     given, target = resolve(path)
     limit = None if max_shard_size is None else parse_size(max_shard_size)
-    tree = read_tree(tree, given)
+    require_shallow(tree, f"cannot save {given}")
+    tree = map_leaves(tree, _at_hand)
     with failing_as(given):
         suffix = _suffix(given) if limit is None else shard_suffix(given)
         entries = _checked_metadata(metadata)
@@ -45,6 +48,13 @@ def save_tree(
         if plan is None:
             plan = {os.path.basename(target): _prepare(tree, suffix, entries, bool(fortran_order))}, None
         publish(target, *plan)
+
+
+def _at_hand(leaf: Any) -> Any:
+    """The tensor itself if it is already in memory, since it may be of a kind that a format refuses."""
+    if type(leaf) is Unreadable:
+        raise format_error(leaf.reason)
+    return leaf.data if type(leaf) is Stored and isinstance(leaf.data, torch.Tensor) else leaf
 
 
 def resolve(path: Any) -> tuple[str, str]:
@@ -87,10 +97,10 @@ def parse_size(size: int | str) -> int:
 def _suffix(path: str) -> str:
     if re.match(r"\w\w+://", path):
         raise Unsavable("toro saves only to local files")
-    for suffix in folders.SUFFIXES:
+    for suffix in folders.WRITABLE:
         if path.lower().endswith(suffix):
             return suffix
-    raise Unsavable(f"the file name must end in the suffix of a format: {', '.join(folders.SUFFIXES)}")
+    raise Unsavable(f"the file name must end in the suffix of a format: {', '.join(folders.WRITABLE)}")
 
 
 def shard_suffix(path: str) -> str:
@@ -117,13 +127,11 @@ def _checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
     return dict(metadata)
 
 
-def _named(tree: torch.Tensor | dict[Any, Any]) -> dict[Any, Any]:
+def _named(tree: Any) -> dict[Any, Any]:
     return tree if isinstance(tree, dict) else {LONE_NAME: tree}
 
 
-def _prepare(
-    tree: torch.Tensor | dict[Any, Any], suffix: str, metadata: dict[str, str], fortran_order: bool
-) -> Writer:
+def _prepare(tree: Any, suffix: str, metadata: dict[str, str], fortran_order: bool) -> Writer:
     if suffix in folders.TORCH_SUFFIXES:
         return pt_writing.prepare(tree, metadata)
     if suffix == ".safetensors":
@@ -138,15 +146,14 @@ def _prepare(
 
 
 def _plan_shards(
-    tree: torch.Tensor | dict[Any, Any], target: str, suffix: str, metadata: dict[str, str], limit: int
+    tree: Any, target: str, suffix: str, metadata: dict[str, str], limit: int
 ) -> tuple[dict[str, Writer], bytes | None] | None:
     """The shards and their index, or `None` if everything fits in one file."""
     flat = manifest.flatten(_named(tree))
-    groups: list[dict[str, torch.Tensor]] = []
+    groups: list[dict[str, Any]] = []
     total = filled = 0
     for name, tensor in flat.tensors.items():
-        dense = tensor.layout is torch.strided
-        size = tensor.nbytes if dense else sum(part.nbytes for part in tensors_within(tensor.detach()))
+        size = size_of(tensor)
         if not groups or filled + size > limit:
             groups.append({})
             filled = 0
@@ -175,9 +182,7 @@ def prepare_shard(
     count: int,
 ) -> tuple[str, Writer]:
     """The file name and the writer of one shard of a save to `target`."""
-    stem = os.path.splitext(os.path.basename(target))[0].lstrip(".")
-    stem = "".join(letter if letter.isprintable() and letter not in "\\:" else "_" for letter in stem)
-    name = f"{stem}-{save_id}-{number:05d}-of-{count:05d}{suffix}"
+    name = f"{folders.shard_stem(target)}-{save_id}-{number:05d}-of-{count:05d}{suffix}"
     notes = {manifest.SAVE_ID: save_id, manifest.SHARD: f"{number} of {count}"}
     if suffix != ".safetensors":
         return name, pt_writing.prepare(tree, notes | metadata)

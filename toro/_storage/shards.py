@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from toro._core.errors import ToroError
 from toro._storage import manifest, pieces
 from toro._storage.archive import Archive
 from toro._storage.blob import Blob
@@ -51,6 +52,8 @@ def open_shards(
             try:
                 blob = fetch(shard)
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+                if isinstance(error, ToroError):  # the Hub is out of reach, so the shard may well exist
+                    raise
                 raise format_error(f"{name} is missing its shard {shard}.") from error
             on_failure.callback(blob.close)
             parts[shard] = open_blob(blob, verify)

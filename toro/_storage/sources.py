@@ -36,56 +36,60 @@ def open_source(
 
     `headers_only` promises that the data is not wanted, so it need not be downloaded.
     `lone_shard` accepts one shard of a set, which otherwise could pass for all of the weights.
+    `variant` picks among the files of a folder or a repository.
     """
     finish = functools.partial(_open_entry, keys=keys, verify=verify, lone_shard=lone_shard)
     if not isinstance(source, (str, bytes, os.PathLike)):
+        folders.refuse_variant(variant, "a file object")
         return finish(_file_object(source), None)
     if isinstance(source, bytes) and b"\0" in source:
         raise blend(ToroError, TypeError)("bytes are taken as a path. Wrap a file's contents in io.BytesIO.")
     path = os.fsdecode(source)
     if path.startswith(hub.SCHEME):
         repository, file = hub.parse(path, headers_only)
-        blob, file = repository.open_entry(file)
+        blob, file = repository.open_entry(file, variant)
         return finish(blob, lambda shard: repository.open(posixpath.join(posixpath.dirname(file), shard)))
     if re.match(r"\w\w+://", path):
         raise blend(ToroError, ValueError)(
             f"{path} is not a source that toro opens. Download it, or pass a binary file object;"
             " a model on the Hub is hf://owner/name."
         )
-    return _open_path(os.path.expanduser(path), finish)
+    return _open_path(os.path.expanduser(path), variant, finish)
 
 
-def _open_path(path: str, finish: Callable[..., Archive]) -> Archive:
+def _open_path(path: str, variant: str | None, finish: Callable[..., Archive]) -> Archive:
     # A save removes the files that it replaces, perhaps just as they are being opened: then start again.
     attempts = 0
     while True:
-        before = _version(path)
+        before = _version(path, variant)
         try:
-            entry = _entry_point(path)
+            entry = _entry_point(path, variant)
             if os.path.exists(entry) and not os.path.isfile(entry):  # a pipe
                 with open(entry, "rb") as stream:
                     return finish(Blob(io.BytesIO(stream.read()), entry), None)
             return finish(DiskBlob(entry, entry), functools.partial(_open_beside, entry))
         except (FormatError, FileNotFoundError):
             attempts += 1
-            if attempts == _ATTEMPTS or _version(path) == before:
+            if attempts == _ATTEMPTS or _version(path, variant) == before:
                 raise
 
 
-def _version(path: str) -> object:
+def _version(path: str, variant: str | None) -> object:
     """Changes when a save replaces what `path` stands for."""
     try:
-        entry = _entry_point(path)
+        entry = _entry_point(path, variant)
         status = os.stat(entry)
     except (FormatError, OSError):
         return None
     return (entry, status.st_ino, status.st_mtime_ns) if os.path.isfile(entry) else None
 
 
-def _entry_point(path: str) -> str:
+def _entry_point(path: str, variant: str | None) -> str:
     if os.path.isdir(path):
         files = [entry.name for entry in os.scandir(path) if not entry.is_dir()]
-        path = os.path.join(path, folders.choose(files, path))
+        path = os.path.join(path, folders.choose(files, path, variant))
+    elif os.path.exists(path) or os.path.exists(path + index.SUFFIX):
+        folders.refuse_variant(variant, path)
     if atomic.PARTIAL.fullmatch(os.path.basename(path)):
         raise format_error(f"{path} is left over from a save that was killed. It is safe to delete.")
     # The path given to a sharded save stands for its index.

@@ -5,32 +5,31 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-
 from toro._core.devices import DeviceLike
 from toro._storage.aliases import PathLike, Source
 from toro._storage.loading import load_tree
 from toro._storage.saving import save_tree
 from toro._storage.sources import open_source
-from toro._tensor.aliases import TensorLike
 from toro._weights.inventory import Inventory, take_inventory
-from toro._weights.state import savable, wrapped
+from toro._weights.state import savable
+from toro._weights.weights import Weights
 
 
 def save(
-    obj: TensorLike | Mapping[Any, Any] | torch.nn.Module,
+    obj: Any,
     path: PathLike,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
     *,
     fortran_order: bool = False,
 ) -> None:
-    """Save a tensor, a nested mapping of tensors, or a module's state.
+    """Save a tensor, a module's state, or a nested mapping or dataclass of tensors.
 
     The save is exact or refused, and if it fails or is killed, what was at `path` stays whole.
 
     Args:
-        obj: What to save. A mapping may also hold numbers, strings, lists and modules.
+        obj: What to save. Beside tensors it may hold numbers, strings, lists and modules.
+            A dataclass is saved as the mapping of its fields.
         path: Its suffix picks the format: `.safetensors`; `.pt`, `.pth`, `.bin` or `.ckpt`; `.npy`; `.npz`.
         metadata: Strings to keep with the tensors, which `toro.inspect` shows.
         max_shard_size: Split into shards of at most this many bytes, or a size such as `"5GB"`.
@@ -48,8 +47,12 @@ def load(
     keys: Iterable[str] | None = None,
     mmap: bool = False,
     verify: bool = True,
-) -> dict[Any, Any]:
-    """Load a dict of Tensors, with the nesting and order it was saved with. No code from the file runs.
+    *,
+    variant: str | None = None,
+) -> Weights:
+    """Load Tensors by name, with the nesting and order that they were saved with.
+
+    No code from the file runs. An object that would need its own code comes back as a `Placeholder`.
 
     Args:
         source: A file, a folder, a shard index, a binary file object, or
@@ -58,14 +61,15 @@ def load(
         keys: Read only these dotted names, and whatever is nested under them.
         mmap: Share memory with the file instead of copying it, where its format allows.
         verify: Compare the data with the file's checksums.
+        variant: In a folder or a repository, take a file such as `model.fp16.safetensors`.
 
     Raises:
         FormatError: The file is damaged, is not weights, or could only be loaded by running code.
     """
-    return wrapped(load_tree(source, device, keys, mmap, verify))
+    return Weights(load_tree(source, device, keys, mmap, verify, variant))
 
 
-def inspect(source: Source) -> Inventory:
+def inspect(source: Source, *, variant: str | None = None) -> Inventory:
     """List the names, shapes, dtypes, sizes and metadata in `source`, without reading its data."""
-    with open_source(source, headers_only=True, lone_shard=True) as archive:
+    with open_source(source, headers_only=True, lone_shard=True, variant=variant) as archive:
         return take_inventory(archive)

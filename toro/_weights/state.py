@@ -3,38 +3,72 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from toro._core.errors import ToroError, blend
-from toro._storage.names import map_leaves, plain_containers
+from toro._core.trees import children
+from toro._storage.names import like, map_leaves, require_shallow
 from toro._tensor.base import Base, wrap_one
 from toro._tensor.hidden_tensors import refuse_hidden_tensors
 
+# Containers that files hold as they are.
+_KEPT = (Counter, SimpleNamespace, torch.Size)
+
 
 def plain(tree: Any, operation: str) -> Any:
-    """`tree` with torch tensors for Tensors, and state dicts for modules. No tensor is copied."""
+    """`tree` as dicts, lists and tuples, with torch tensors for Tensors and state dicts for modules.
 
-    def change(node: Any) -> Any:
+    No tensor is copied.
+    """
+
+    def convert(node: Any) -> Any:
         if isinstance(node, Base):
             return node.raw
         if isinstance(node, torch.nn.Module):
             refuse_hidden_tensors(node, operation)
-            return node.state_dict(keep_vars=True)
-        return node
+            node = _under_own_names(node.state_dict(keep_vars=True))
+        items = None if type(node) in _KEPT else children(node)
+        if items is None:
+            return node
+        converted = {key: convert(item) for key, item in items}
+        if isinstance(node, Sequence):
+            return (tuple if isinstance(node, tuple) else list)(converted.values())
+        return like(node, converted)
 
-    return plain_containers(tree, change)
+    require_shallow(tree, f"{operation}: cannot take this {type(tree).__name__}")
+    return convert(tree)
+
+
+def _under_own_names(state: dict[str, Any]) -> dict[str, Any]:
+    """`torch.compile` holds a module as `_orig_mod`, under which name the plain module would not load."""
+
+    def renamed(items: Mapping[str, Any]) -> Any:
+        return OrderedDict(
+            (".".join(part for part in name.split(".") if part != "_orig_mod"), item)
+            for name, item in items.items()
+        )
+
+    if not any("_orig_mod." in str(name) for name in state):
+        return state
+    own = renamed(state)
+    if hasattr(state, "_metadata"):
+        own._metadata = renamed(state._metadata)
+    return own  # type: ignore[no-any-return]
 
 
 def savable(obj: Any) -> Any:
-    if not isinstance(obj, (Base, torch.Tensor, Mapping, torch.nn.Module)):
+    tree = plain(obj._asdict() if hasattr(obj, "_asdict") else obj, "save")
+    if not isinstance(tree, (torch.Tensor, dict)):
         hint = " The path comes second." if isinstance(obj, (str, os.PathLike)) else ""
         raise blend(ToroError, TypeError)(
-            f"save: expected a tensor, a mapping of tensors or an nn.Module, not {type(obj).__name__}.{hint}"
+            f"save: expected a tensor, a mapping, a dataclass or an nn.Module, not {type(obj).__name__}.{hint}"
         )
-    return plain(obj, "save")
+    return tree
 
 
 def wrapped(tree: dict[Any, Any]) -> dict[Any, Any]:

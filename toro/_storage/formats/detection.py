@@ -7,16 +7,14 @@ import re
 from toro._storage.archive import Archive
 from toro._storage.blob import Blob
 from toro._storage.failures import format_error, truncated
-from toro._storage.formats import npy, npz, pt_reading, pt_truncation, safetensors
-from toro._storage.formats.zip_reading import NoDirectory, Zip
+from toro._storage.formats import gguf, npy, npz, pt_legacy, pt_reading, safetensors
+from toro._storage.formats.zips import Zip
 
-_LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 _SNIFF = 512
 _OTHERS = {
     b"\x1f\x8b": "gzip-compressed. Decompress it first",
     b"\x28\xb5\x2f\xfd": "zstd-compressed. Decompress it first",
     b"\xfd7zXZ": "xz-compressed. Decompress it first",
-    b"GGUF": "a GGUF file, which toro does not read",
     b"\x89HDF": "an HDF5 file, which toro does not read",
     **{
         bytes([0x80, protocol]): "a plain Python pickle, not a file of torch.save. toro does not unpickle it"
@@ -27,9 +25,10 @@ _OTHERS = {
 
 def _is_safetensors(opening: bytes) -> bool:
     # Text has no zero byte; a header's length has several. Failing that, the header's own opening tells.
-    if opening[8:9] != b"{":
+    header = opening[8:].lstrip(b" \t\r\n")
+    if not header.startswith(b"{") and (header or len(opening) < _SNIFF):
         return False
-    return b"\0" in opening[4:8] or (opening[9:10] == b'"' and not opening[:8].strip().startswith(b"{"))
+    return b"\0" in opening[4:8] or (header[1:2] == b'"' and not opening[:8].strip().startswith(b"{"))
 
 
 def is_json(blob: Blob) -> bool:
@@ -44,18 +43,17 @@ def open_blob(blob: Blob, verify: bool) -> Archive:
         return npy.read(blob)
     if opening.startswith((b"PK\3\4", b"PK\5\6")) and opening[4:9] != b"\0\0\0\0{":
         return _open_zip(blob, verify)
-    if opening.startswith(b"\x80") and _LEGACY_MAGIC in opening[:24]:
+    if opening.startswith(b"\x80") and pt_legacy.MAGIC in opening[:24]:
         return pt_reading.read_legacy(blob)
+    if opening.startswith(gguf.MAGIC):
+        return gguf.read(blob)
     if _is_safetensors(opening):
         return safetensors.read(blob, verify)
     raise _not_weights(blob, opening)
 
 
 def _open_zip(blob: Blob, verify: bool) -> Archive:
-    try:
-        archive = Zip(blob)
-    except NoDirectory:
-        raise pt_truncation.of_zip(blob) from None
+    archive = Zip(blob)
     names = list(archive.members)
     folder = names[0].partition("/")[0] + "/" if names else ""
     if folder + "data.pkl" in archive.members:
@@ -87,5 +85,5 @@ def _not_weights(blob: Blob, opening: bytes) -> Exception:
         return format_error(f"{name} starts with nothing but zeros. It was probably never finished.")
     return format_error(
         f"{name} has an unknown format: it starts with {opening[:16]!r}."
-        " toro reads safetensors, torch.save files, .npy, .npz and shard indexes."
+        " toro reads safetensors, torch.save files, .npy, .npz, GGUF and shard indexes."
     )

@@ -1,14 +1,14 @@
 """The safetensors format, with checksums and the layout in its metadata.
 
-The safetensors library needs a contiguous copy of every view before it writes, and reads neither file
-objects nor in threads, so toro writes and reads the format's three parts directly: a length, a header, data.
-docs/persistence.md has the measurements.
+The library checks each header. It writes only with every tensor contiguous in memory at once, and reads
+neither file objects nor in threads, so toro moves the data itself.
 """
 
 from __future__ import annotations
 
 import json
 import math
+import re
 from typing import Any, BinaryIO
 
 import torch
@@ -17,12 +17,13 @@ from toro._core.dtypes import short_name
 from toro._core.errors import FormatError
 from toro._core.progress import Progress
 from toro._storage import manifest
-from toro._storage.archive import Archive, Span, Stored
+from toro._storage.archive import Archive, Span, Stored, Unreadable
 from toro._storage.blob import Blob
 from toro._storage.checksums import crc32
-from toro._storage.failures import Unsavable, damaged, format_error, truncated
-from toro._storage.formats.writer import Writer, copy_out
+from toro._storage.failures import Unsavable, damaged, mismatch, truncated
+from toro._storage.formats.writer import Writer, copy_out, is_sparse
 from toro._storage.memory import chunks
+from toro._storage.reading import read_each
 
 HEADER_LIMIT = 100_000_000
 
@@ -58,7 +59,7 @@ _DIGITS = 8
 def prepare(flat: manifest.Flat, metadata: dict[str, str]) -> Writer:
     tensors = flat.tensors
     # Wide types come first, so that each tensor is aligned with no gap, which the format forbids.
-    order = sorted(tensors, key=lambda name: -tensors[name].itemsize)
+    order = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
     entries: dict[str, Any] = dict.fromkeys(tensors)
     end = 0
     for name in order:
@@ -68,6 +69,7 @@ def prepare(flat: manifest.Flat, metadata: dict[str, str]) -> Writer:
         manifest.HEADER_CHECKSUM: "0" * _DIGITS,
         manifest.CHECKSUMS: "0" * _DIGITS * len(tensors),
         manifest.VERSION: manifest.CURRENT,
+        manifest.HEADER_SIZE: "0" * _DIGITS,
         **flat.notes,
     }
     if "format" not in metadata:  # transformers asks for it
@@ -82,12 +84,30 @@ def prepare(flat: manifest.Flat, metadata: dict[str, str]) -> Writer:
 
     def write(file: BinaryIO, progress: Progress) -> None:
         # The header is written last, so an unfinished file starts with zeros that no reader accepts.
-        file.seek(8 + len(header))
-        sums = {name: copy_out(chunks(tensors[name]), file, progress) for name in order}
-        digits = "".join([f"{sums[name]:08x}" for name in tensors]).encode()
-        label = f'"{manifest.CHECKSUMS}":"'.encode()
-        at = header.index(label) + len(label)
-        header[at : at + len(digits)] = digits
+        sums: dict[str, int] = {}
+
+        def put(name: str, tensor: torch.Tensor) -> None:
+            position = 8 + len(header) + entries[name]["data_offsets"][0]
+            if file.tell() != position:
+                file.seek(position)
+            sums[name] = copy_out(chunks(tensor), file, progress)
+
+        unread = {}
+        for name in order:
+            if isinstance(tensor := tensors[name], Stored):
+                unread[tensor] = name
+            else:
+                put(name, tensor)
+        for stored, tensor in read_each(unread):
+            put(unread[stored], tensor)
+            del tensor  # before the next one is read
+        for note, numbers in (
+            (manifest.CHECKSUMS, map(sums.get, tensors)),
+            (manifest.HEADER_SIZE, [len(header)]),
+        ):
+            label, digits = f'"{note}":"'.encode(), "".join([f"{number:08x}" for number in numbers]).encode()
+            at = header.index(label) + len(label)
+            header[at : at + len(digits)] = digits
         header[len(_OPENING) : len(_OPENING) + _DIGITS] = _checksum(header)
         file.seek(0)
         file.write(len(header).to_bytes(8, "little") + header)
@@ -95,15 +115,15 @@ def prepare(flat: manifest.Flat, metadata: dict[str, str]) -> Writer:
     return Writer(end, write)
 
 
-def _size(name: str, tensor: torch.Tensor) -> int:
-    if tensor.layout is not torch.strided:
+def _size(name: str, tensor: torch.Tensor | Stored) -> int:
+    if is_sparse(tensor):
         raise Unsavable(f"{name!r} is sparse, which safetensors cannot hold. Save to .pt, or call to_dense()")
     if tensor.dtype not in _CODES:
         raise Unsavable(f"{name!r} is {short_name(tensor.dtype)}, which safetensors cannot hold. Save to .pt")
     return tensor.nbytes
 
 
-def _entry(name: str, tensor: torch.Tensor, start: int, end: int) -> dict[str, Any]:
+def _entry(name: str, tensor: torch.Tensor | Stored, start: int, end: int) -> dict[str, Any]:
     manifest.require_utf8(name, "key")
     code, shape = _CODES[tensor.dtype], list(tensor.shape)
     if code == "F4":  # torch counts pairs of values, and safetensors single ones
@@ -118,85 +138,77 @@ def _checksum(header: bytes | bytearray) -> bytes:
 
 
 def read(blob: Blob, verify: bool) -> Archive:
-    raw = _header_bytes(blob)
+    raw = _checked_header(blob)
     try:
-        header = json.loads(raw.decode(), object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise damaged(blob.name, f"its header is not valid JSON ({error})") from None
-    entries = header.pop("__metadata__", None)
-    metadata, notes = manifest.split_notes({} if entries is None else entries, blob.name)
+        header = json.loads(raw)
+        metadata, notes = manifest.split_notes(header.pop("__metadata__", None) or {}, blob.name)
+        spans = {name: _span(blob, name, entry, 8 + len(raw)) for name, entry in header.items()}
+        stored = {
+            name: _stored(spans[name], entry["dtype"], entry["shape"]) for name, entry in header.items()
+        }
+    except (TypeError, RecursionError):  # the library also takes a list for an object
+        raise damaged(blob.name, "its header is malformed") from None
+    end = max((span.offset + span.size for span in spans.values()), default=8 + len(raw))
+    if end > blob.size:
+        raise truncated(blob.name, blob.size, end)
+    if end < blob.size:
+        raise damaged(blob.name, f"{blob.size - end:,} stray bytes follow its last tensor")
     intact = raw.startswith(_OPENING + _checksum(raw))
-    if notes and verify and not intact:
-        raise format_error(
-            f"{blob.name} is damaged: its header does not match its checksum. If another program edited it"
-            " on purpose, toro.load(..., verify=False) opens it."
-        )
-    stored = {name: _stored(blob, name, entry, 8 + len(raw)) for name, entry in header.items()}
-    spans = [item.data for item in stored.values() if isinstance(item.data, Span)]
-    _require_exact_cover(blob, spans, 8 + len(raw))
-    if intact:
-        _attach_checksums(blob, spans, notes.get(manifest.CHECKSUMS, ""))
+    digits = notes.get(manifest.CHECKSUMS, "")
+    sums = [int(number, 16) for number in re.findall("[0-9a-f]{8}", digits)]
+    is_checked = len(sums) == len(spans) if intact else _was_edited(raw, notes)
+    if is_checked:
+        # Another program may have renamed, reordered or dropped tensors, so any of the checksums will do.
+        for span, crc in zip(spans.values(), sums if intact else [frozenset(sums)] * len(spans), strict=True):
+            span.crc = crc
+    elif notes and verify:
+        raise mismatch(blob.name, "its header")
     try:
         tree = manifest.unflatten(stored, notes, blob.name)
     except FormatError:
         if intact:
             raise
-        tree = stored  # another program changed the tensors and kept toro's notes
-    return Archive(blob.name, "safetensors", tree, [blob], intact, metadata, notes)
+        tree = stored  # another program changed the names and kept toro's notes
+    return Archive(blob.name, "safetensors", tree, [blob], is_checked, metadata, notes)
 
 
-def _header_bytes(blob: Blob) -> bytes:
+def _was_edited(raw: bytes, notes: dict[str, str]) -> bool:
+    """Whether a program wrote the header anew and kept toro's notes. Damage changes neither order nor length."""
+    own = [manifest.HEADER_CHECKSUM, manifest.CHECKSUMS, manifest.VERSION, manifest.HEADER_SIZE]
+    if not notes.keys() >= set(own[:2]):
+        return False
+    is_in_order = raw.startswith(_OPENING) and all(map(str.__eq__, notes, filter(notes.__contains__, own)))
+    return not is_in_order or notes.get(manifest.HEADER_SIZE, f"{len(raw):08x}") != f"{len(raw):08x}"
+
+
+def _checked_header(blob: Blob) -> bytes:
+    import safetensors  # here, so that the CUDA tests run from a checkout on a machine that lacks it
+
     length = int.from_bytes(blob.read(0, 8), "little")
     if length > HEADER_LIMIT:
         raise damaged(blob.name, f"it claims a header of {length:,} bytes, and safetensors allows 100 MB")
     if 8 + length > blob.size:
         raise truncated(blob.name, blob.size, 8 + length, exactly=False)
-    return blob.read(8, length)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries = dict(pairs)
-    if len(entries) != len(pairs):
-        raise ValueError("a name appears twice")
-    return entries
-
-
-def _stored(blob: Blob, name: str, entry: Any, base: int) -> Stored:
+    opening = blob.read(0, 8 + length)
     try:
-        code, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        dtype = _DTYPES.get(code)
-        valid = all(type(n) is int and 0 <= n < 1 << 63 for n in [start, end, *shape]) and type(shape) is list
-    except (KeyError, TypeError, ValueError):
-        valid = False
-    if not valid or (0 in shape and math.prod(filter(None, shape)) >= 1 << 59):
-        raise damaged(blob.name, f"its header's entry for {name!r} is malformed")
-    if dtype is None or (code == "F4" and (not shape or shape[-1] % 2)):
-        raise format_error(f"{blob.name}: {name!r} has the dtype {code!r}, in a form that torch cannot hold.")
-    if code == "F4":
-        shape[-1] //= 2
-    stored = Stored(dtype, shape, Span(blob, base + start, end - start, name))
-    if stored.nbytes != end - start:
-        raise damaged(
-            blob.name,
-            f"{name!r} needs {stored.nbytes:,} bytes for its shape {shape}, and has {end - start:,}",
+        safetensors.deserialize(opening)
+    except safetensors.SafetensorError as error:
+        # Its last check, that the data follows, is the only one that a header alone must fail.
+        if not str(error).endswith("file not fully covered"):
+            cause = str(error).removeprefix("Error while deserializing: ")[:200]
+            raise damaged(blob.name, f"safetensors refuses its header ({cause})") from None
+    return opening[8:]
+
+
+def _span(blob: Blob, name: str, entry: Any, base: int) -> Span:
+    start, end = entry["data_offsets"]
+    return Span(blob, base + start, end - start, name)
+
+
+def _stored(span: Span, code: str, shape: list[int]) -> Stored | Unreadable:
+    is_too_large = not span.size and math.prod(filter(None, shape)) >= 1 << 59
+    if code not in _DTYPES or is_too_large or (code == "F4" and shape[-1] % 2):
+        return Unreadable(
+            f"{span.name!r} in {span.blob.name} is {code}{shape}, which torch cannot hold. Leave it out with keys=."
         )
-    return stored
-
-
-def _require_exact_cover(blob: Blob, spans: list[Span], position: int) -> None:
-    for offset, size, name in sorted([(span.offset, span.size, span.name) for span in spans]):
-        if offset != position:
-            raise damaged(blob.name, f"the data of {name!r} does not start where the data before it ends")
-        position += size
-    if position > blob.size:
-        raise truncated(blob.name, blob.size, position)
-    if position < blob.size:
-        raise damaged(blob.name, f"{blob.size - position:,} stray bytes follow its last tensor")
-
-
-def _attach_checksums(blob: Blob, spans: list[Span], digits: str) -> None:
-    try:
-        for span, at in zip(spans, range(0, len(digits), _DIGITS), strict=True):
-            span.crc = int(digits[at : at + _DIGITS], 16)
-    except ValueError:
-        raise damaged(blob.name, "it does not have one checksum for each tensor") from None
+    return Stored(_DTYPES[code], [*shape[:-1], shape[-1] // 2] if code == "F4" else shape, span)

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
-import io
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import IO, BinaryIO
+
+import torch
 
 from toro._core.progress import Progress
+from toro._storage.archive import Stored
 from toro._storage.checksums import crc32
-
-_WRITEBACK = 1 << 23
-_SYNC_FILE_RANGE_WRITE = 2
+from toro._storage.memory import objects_within
 
 
 @dataclass
@@ -25,23 +23,28 @@ class Writer:
     write: Callable[[BinaryIO, Progress], None]
 
 
-def copy_out(chunks: Iterable[bytes | memoryview], file: BinaryIO, progress: Progress) -> int:
+def is_sparse(tensor: torch.Tensor | Stored) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.layout is not torch.strided
+
+
+def size_of(tensor: torch.Tensor | Stored) -> int:
+    """The bytes of its values, and of a sparse tensor's indices."""
+    if isinstance(tensor, Stored) or not is_sparse(tensor):
+        return tensor.nbytes
+    return sum(part.nbytes for part in sparse_parts(tensor))
+
+
+def sparse_parts(sparse: torch.Tensor) -> list[torch.Tensor]:
+    """The indices and then the values, as a file holds them."""
+    return objects_within(sparse.detach().__reduce_ex__(2), torch.Tensor)
+
+
+def copy_out(chunks: Iterable[bytes | memoryview], file: IO[bytes], progress: Progress) -> int:
     """Write `chunks`, and return their CRC-32."""
-    crc = waiting = 0
+    crc = 0
     for chunk in chunks:
         # Another thread may be training. The checksum and the file must see the same bytes.
         snapshot = bytes(chunk)
         crc = crc32(snapshot, crc)
         progress.advance(file.write(snapshot))
-        if (waiting := waiting + len(snapshot)) >= _WRITEBACK:
-            _start_writeback(file)
-            waiting = 0
     return crc
-
-
-def _start_writeback(file: BinaryIO) -> None:
-    """Have Linux write to the disk meanwhile, so that the final fsync has less to wait for. That reports any error."""
-    if sys.platform == "linux" and isinstance(file, io.BufferedRandom):
-        start = getattr(ctypes.CDLL(None), "sync_file_range", None)
-        if start is not None:
-            start(file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)

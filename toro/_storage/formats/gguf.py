@@ -1,0 +1,108 @@
+"""Reading llama.cpp's GGUF files through the `gguf` package."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from toro._storage.archive import Archive, Span, Stored
+from toro._storage.blob import Blob, Cursor, DiskBlob
+from toro._storage.failures import format_error, missing_extra, truncated
+
+MAGIC = b"GGUF"
+
+# All other types are quantised, and come out as float32.
+_DTYPES = {
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+def _library() -> Any:
+    try:
+        import gguf
+    except ImportError as error:
+        raise missing_extra("GGUF files", "gguf", "gguf") from error
+    return gguf
+
+
+def read(blob: Blob) -> Archive:
+    """The package maps the file to parse it. The data is read from the file, so a truncation cannot crash."""
+    gguf = _library()
+    with blob.reading(), _on_disk(blob) as file:
+        try:
+            reader = gguf.GGUFReader(file)
+        except (ValueError, IndexError, KeyError, OverflowError) as error:
+            raise format_error(
+                f"{blob.name} is truncated or damaged, or newer than the gguf package, which cannot read it"
+                f" ({error})."
+            ) from None
+        if reader.byte_order != "I":
+            raise format_error(f"{blob.name} is a big-endian GGUF file, which toro does not read.")
+        metadata = {
+            name: _text(field) for name, field in reader.fields.items() if not name.startswith("GGUF.")
+        }
+        if metadata.get("split.count", "1") not in ("0", "1"):
+            raise format_error(
+                f"{blob.name} is one of the {metadata['split.count']} parts of a split GGUF file. Join them"
+                " with llama.cpp's `llama-gguf-split --merge`."
+            )
+        tree = {tensor.name: _stored(blob, tensor) for tensor in reader.tensors}
+    return Archive(blob.name, "gguf", tree, [blob], False, metadata)
+
+
+@contextlib.contextmanager
+def _on_disk(blob: Blob) -> Iterator[IO[bytes]]:
+    if isinstance(blob, DiskBlob):
+        yield blob.file()
+        return
+    with tempfile.TemporaryFile() as file:
+        shutil.copyfileobj(Cursor(blob), file)
+        file.flush()
+        yield file
+
+
+def _text(field: Any) -> str:
+    """A string as it is, and any other value as JSON."""
+    try:
+        value = field.contents()
+    except UnicodeDecodeError:  # some vocabularies have tokens that are parts of a character
+        value = [bytes(field.parts[i]).decode(errors="backslashreplace") for i in field.data]
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _stored(blob: Blob, tensor: Any) -> Stored:
+    span = Span(blob, int(tensor.data_offset), int(tensor.n_bytes), tensor.name)
+    if span.offset + span.size > blob.size:
+        raise truncated(blob.name, blob.size, span.offset + span.size, exactly=False)
+    shape, kind = tensor.shape.tolist()[::-1], tensor.tensor_type
+    if kind.name in _DTYPES:
+        return Stored(_DTYPES[kind.name], shape, span)
+    return Stored(torch.float32, shape, functools.partial(_dequantised, span, kind, tensor.data.shape))
+
+
+def _dequantised(span: Span, kind: Any, shape_in_bytes: tuple[int, ...]) -> torch.Tensor:
+    blocks = np.empty(span.size, np.uint8)
+    with span.blob.reading():
+        span.blob.read_into(blocks.data, span.offset)
+    try:
+        return torch.from_numpy(_library().dequantize(blocks.reshape(shape_in_bytes), kind))
+    except NotImplementedError:
+        raise format_error(
+            f"{span.name!r} in {span.blob.name} is {kind.name}, which the gguf package cannot dequantise."
+            " Leave it out with keys=."
+        ) from None
