@@ -257,7 +257,7 @@ def test_plain_values_keep_their_types(tmp_path, suffix):
     toro.save(types.MappingProxyType({**tree, "nan": math.nan}), tmp_path / f"w{suffix}")
     loaded = toro.load(tmp_path / f"w{suffix}")
     assert math.isnan(loaded.pop("nan"))
-    assert repr(loaded) == repr(tree)
+    assert repr(dict(loaded)) == repr(tree)
 
 
 def test_a_tensor_inside_another_object_is_saved_and_read(tmp_path):

@@ -49,7 +49,7 @@ def test_an_open_file_is_saved_from_what_was_verified(tmp_path, source, suffix):
         toro.save(weights(2), path)  # replacing the file does not touch the open one
         save_tree(archive.tree, output)
     flip_inside(path, weights(2)["w2"])
-    with open_source(path) as archive, pytest.raises(FormatError, match="damaged.*'w2'"):
+    with open_source(path) as archive, pytest.raises(FormatError, match=r"damaged.*'w2'"):
         save_tree(archive.tree, output)
     assert same(toro.load(output), TREE)
     assert listing(tmp_path) == [path.name, output.name]
