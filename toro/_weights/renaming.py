@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from toro._core.errors import ToroError, blend
@@ -26,7 +25,7 @@ class Rule:
                 f"rename maps strings to strings, not {pattern!r} to {replacement!r}."
             )
         self.pattern = pattern
-        self._replacement = replacement
+        self.replacement = replacement
         self._groups: dict[str, int] = {}
         parts = _PLACEHOLDER.split(pattern)
         expression = re.escape(parts[0])
@@ -43,7 +42,7 @@ class Rule:
 
     def apply(self, name: str) -> str | None:
         match = self._expression.fullmatch(name)
-        return match and _PLACEHOLDER.sub(lambda used: match[self._groups[used[1]]], self._replacement)
+        return match and _PLACEHOLDER.sub(lambda used: match[self._groups[used[1]]], self.replacement)
 
 
 def parse_rules(rename: Mapping[str, str] | None) -> list[Rule]:
@@ -52,29 +51,17 @@ def parse_rules(rename: Mapping[str, str] | None) -> list[Rule]:
     return [Rule(pattern, replacement) for pattern, replacement in (rename or {}).items()]
 
 
+def as_argument(rules: Iterable[Rule]) -> str:
+    """The text of the `rename=` that gives `rules`."""
+    return f"rename={ {rule.pattern: rule.replacement for rule in rules} }"
+
+
 def first_match(rules: list[Rule], name: str) -> tuple[str, Rule | None]:
     """The new name, and the rule that gave it."""
     for rule in rules:
         if (renamed := rule.apply(name)) is not None:
             return renamed, rule
     return name, None
-
-
-def prefix_rule(missing: Collection[str], unexpected: Collection[str]) -> dict[str, str] | None:
-    """The pattern that finds most of the `missing` names by dropping or adding a prefix, if there is one.
-
-    >>> prefix_rule(["a", "b"], ["net.a", "net.b"]), prefix_rule(["net.a", "net.b"], ["a", "b"])
-    ({'net.{rest}': '{rest}'}, {'{rest}': 'net.{rest}'})
-    """
-    found = Counter((prefix + "{rest}", "{rest}") for prefix in _prefixes(unexpected, set(missing)))
-    found.update(("{rest}", prefix + "{rest}") for prefix in _prefixes(missing, set(unexpected)))
-    return next((dict([rule]) for rule, count in found.most_common(1) if 2 * count > len(missing)), None)
-
-
-def _prefixes(longer: Iterable[str], shorter: set[str]) -> Iterator[str]:
-    """Each prefix without which one of `longer` is one of `shorter`."""
-    for name in longer:
-        yield from (name[: dot.end()] for dot in re.finditer(r"\.", name) if name[dot.end() :] in shorter)
 
 
 class Globs:

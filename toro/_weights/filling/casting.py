@@ -8,9 +8,19 @@ import torch
 
 from toro._core.dtypes import short_name
 from toro._core.errors import DTypeError, blend
+from toro._core.memory import parts_of
+from toro._core.messages import printable
 from toro._distributed.parts import local_part
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 18
+_USUAL_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def always_fits(source: torch.dtype, dtype: torch.dtype) -> bool:
+    """Whether no value can be lost, so that none need be looked at."""
+    if source in _USUAL_FLOATS and dtype in _USUAL_FLOATS:
+        return torch.finfo(source).max <= torch.finfo(dtype).max
+    return source == dtype
 
 
 def require_castable(values: torch.Tensor, dtype: torch.dtype, subject: str) -> None:
@@ -18,9 +28,9 @@ def require_castable(values: torch.Tensor, dtype: torch.dtype, subject: str) -> 
 
     Rounding to a narrower float is allowed.
     """
-    if values.dtype == dtype:
+    if always_fits(values.dtype, dtype):
         return
-    opening = f"{subject} is {short_name(values.dtype)}, and"
+    opening = f"{printable(subject)} is {short_name(values.dtype)}, and"
     try:
         lost = _first_loss(local_part(values).detach(), dtype)
     except (RuntimeError, TypeError) as error:
@@ -39,7 +49,11 @@ def require_castable(values: torch.Tensor, dtype: torch.dtype, subject: str) -> 
 def _first_loss(values: torch.Tensor, dtype: torch.dtype) -> complex | None:
     if values.layout is not torch.strided:
         values = values.to_sparse().coalesce().values()
-    for block in values.reshape(-1).split(_BLOCK):
+    is_usual = values.dtype in _USUAL_FLOATS and dtype in _USUAL_FLOATS
+    if is_usual and values.numel() and torch.stack(values.aminmax()).to(dtype).isfinite().all():
+        return None
+    for part in parts_of(values, _BLOCK):
+        block = part.reshape(-1)
         lost = _lost(block.cpu(), dtype)
         if lost.any():
             value: complex = block[int(lost.to(torch.uint8).argmax())].item()

@@ -1,90 +1,48 @@
-"""The last step of a load: putting checked values into a model."""
+"""Putting checked values into a model's tensors, from memory or straight from the file."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
 from typing import Any
 
 import torch
 
-from toro._compat.load_hooks import has_loading_code
+from toro._core.errors import FormatError, ToroError, blend
 from toro._distributed.parts import is_distributed, local_part
-from toro._storage.names import map_leaves
-from toro._weights.filling.matching import EXTRA_STATE
-
-# New values, each with its path in a module's state dict.
-Changes = list[tuple[tuple[Any, ...], Any]]
+from toro._storage.archive import Archive, Stored
+from toro._storage.reading import read_into
 
 
-def takes_plain_copies(module: torch.nn.Module) -> bool:
-    """Whether writing to the state dict's values is all there is to loading the module."""
-    if has_loading_code(module):
-        return False
-    live = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-    state = module.state_dict(keep_vars=True)
-    return all(id(value) in live and not key.endswith(EXTRA_STATE) for key, value in state.items())
-
-
-def _replaced(node: Any, path: tuple[Any, ...], value: Any) -> Any:
-    if not path:
-        return value
-    items = list(node) if isinstance(node, tuple) else node
-    items[path[0]] = _replaced(items[path[0]], path[1:], value)
-    return tuple(items) if isinstance(node, tuple) else items
-
-
-def _backup(leaf: Any) -> Any:
-    return leaf.detach().to("cpu", copy=True) if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
-
-
-def load_state_dicts(changes: dict[torch.nn.Module, Changes], undo: contextlib.ExitStack) -> None:
-    """Load through the modules' own code. That may fail halfway, so `undo` is given their old state."""
-    for module, values in changes.items():
-        old, new = module.state_dict(), module.state_dict()
-        for key, item in old.items():
-            old[key], new[key] = map_leaves(item, _backup), map_leaves(item, lambda leaf: leaf)
-        for path, value in values:
-            _replaced(new, path, value)
-        # The module's own values must not pass through code that converts a file's.
-        kept = new.keys() - {path[0] for path, _ in values}
-        for key in kept:
-            del new[key]
-        undo.callback(_put_back, module, old)
-        module.load_state_dict(new, **({"strict": False} if kept else {}))
-
-
-def _put_back(module: torch.nn.Module, old: dict[str, Any]) -> None:
-    # The code that failed may fail again, so the tensors are put back without it first.
-    live = module.state_dict(keep_vars=True)
-    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-    copy_all([(live[key], old[key]) for key in old if id(live.get(key)) in own])
-    with contextlib.suppress(Exception):
-        module.load_state_dict(old, strict=False)
-
-
-def copy_all(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    interrupt = None
-    while pairs:
-        try:
-            with torch.no_grad():
-                while pairs:
-                    _copy(*pairs[-1])
-                    pairs.pop()
-        except KeyboardInterrupt as error:  # stopping here would leave half of each model
-            interrupt = error
-    if interrupt:
-        raise interrupt
-
-
-def _copy(slot: torch.Tensor, value: torch.Tensor) -> None:
+def copy_values(slot: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """`slot.copy_(value)`, also where `slot` is tracked, distributed or made in inference mode."""
     if value.is_complex() and not slot.is_complex():
         value = value.real  # the imaginary part is known to be zero
     if is_distributed(slot):
-        _copy(local_part(slot), local_part(value))
+        copy_values(local_part(slot), local_part(value))
         torch.autograd.graph.increment_version(slot)
-    elif slot.is_inference():
-        with torch.inference_mode():
-            slot.copy_(value)
-    else:
-        slot.copy_(value)
+        return slot
+    with torch.inference_mode() if slot.is_inference() else torch.no_grad():
+        return slot.copy_(value)
+
+
+def require_unchanged(archive: Archive, opening: str = "", closing: str = "") -> None:
+    if name := archive.rewritten():
+        raise FormatError(f"{opening}{name} was rewritten while it was being read.{closing}")
+
+
+def copy_all(pairs: list[tuple[torch.Tensor, Any]], archive: Archive | None, operation: str) -> None:
+    """Fill each slot from its value, or from its place in `archive`. What fails now cannot be undone."""
+    streamed = [(value, slot) for slot, value in pairs if type(value) is Stored]
+    if archive and streamed:
+        try:
+            with torch.inference_mode():  # which may write to any kind of tensor
+                read_into(streamed, archive.name)
+            require_unchanged(archive)
+        except Exception as error:
+            kind = FormatError if isinstance(error, FormatError) else blend(ToroError, RuntimeError)
+            raise kind(
+                f"{operation}: the model may now hold a mix of old and new values, so load it again."
+                f" The file had passed its checks, and then the copying failed: {error}"
+            ) from error
+    for slot, value in pairs:
+        if type(value) is not Stored:
+            copy_values(slot, value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,16 +14,15 @@ import torch
 from toro._core.errors import ToroError, blend
 from toro._storage.archive import Stored
 from toro._storage.names import walk
-from toro._weights.renaming import Rule, first_match
+from toro._weights.filling.conventions import Conventions, Guess
+from toro._weights.filling.slots import EXTRA_STATE, Slots, prefixes_of, uncompiled
+from toro._weights.renaming import Rule, as_argument, first_match
 
 WRAPPERS = ("state_dict", "model", "model_state_dict")
 # toro's own part of a checkpoint.
 OWN = "__toro__"
-# A module's extra state is one value, however it is nested.
-EXTRA_STATE = "_extra_state"
 
 _PARALLEL = "module."
-_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 
 
 @dataclass
@@ -31,53 +31,153 @@ class Match:
 
     pairs: dict[str, Any] = field(default_factory=dict)
     """The file's entry for each of the model's names that it has."""
-    unexpected: list[str] = field(default_factory=list)
+    leftovers: dict[str, Any] = field(default_factory=dict)
+    """The file's other tensors, after renaming."""
     ignored: set[str] = field(default_factory=set)
     """The model's names that are to be left alone."""
+    origins: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    """The container and key in the file of each pair and leftover."""
+    lead: str = ""
+    """What the model's names start with, and the file's do not."""
+    rules: list[Rule] = field(default_factory=list)
+    converted: list[str] = field(default_factory=list)
+    """The file's names whose values the model's library rearranges."""
     notes: list[str] = field(default_factory=list)
     clash: str | None = None
     follows_a_rule: bool = False
-    """Whether any pair comes from one of the caller's patterns."""
+    """Whether any pair comes from one of the patterns."""
 
 
 def is_tensor(entry: Any) -> bool:
     return isinstance(entry, (Stored, torch.Tensor))
 
 
-def best_match(
-    tree: dict[Any, Any], targets: Collection[str], rules: list[Rule], ignores: Callable[[str], object]
-) -> Match:
-    """The reading that pairs most names and leaves fewest over. Among equals, the plainest wins.
-
-    One that uses the caller's patterns comes before all that do not, as they may point at other weights.
-    """
-    own_spellings = list(_spellings(targets, "the model's"))
-    best, best_score = Match(), (False, -1, 0, 0)
-    for root, where in _roots(tree, ()):
-        entries = {name: leaf for name, (_, leaf) in walk(root, whole=EXTRA_STATE).items()}
-        for (theirs, their_notes), (own, own_notes) in itertools.product(
-            _spellings(entries, "the file's"), own_spellings
-        ):
-            match = _pair(entries, theirs, own, rules, ignores, ".".join((*where, "")))
-            looked = [f"Looked inside {''.join(f'[{key!r}]' for key in where)}."] if where else []
-            match.notes[:0] = looked + their_notes + own_notes
-            # When nothing fits, the names inside a wrapper are the ones to show.
-            score = (
-                match.follows_a_rule,
-                len(match.pairs),
-                -len(match.unexpected),
-                0 if match.pairs else len(where),
-            )
-            if score > best_score:
-                best, best_score = match, score
-    if best.clash:
-        raise blend(ToroError, ValueError)(f"rename: {best.clash}.")
-    return best
-
-
 def without_wrappers(name: str) -> str:
     """A name as it is without `DataParallel` or `torch.compile` around the model."""
-    return re.sub(r"^(module\.)+", "", _COMPILED.sub("", name))
+    return re.sub(r"^(module\.)+", "", uncompiled(name))
+
+
+class Matcher:
+    """Reads files' names for one model, with the caller's test of what to ignore."""
+
+    def __init__(self, model: Slots, conventions: Conventions, ignores: Callable[[str], object]) -> None:
+        self._model, self._conventions, self._ignores = model, conventions, ignores
+
+    def match(self, tree: dict[Any, Any], rules: list[Rule]) -> Match:
+        best = self._best(tree, rules)
+        if not best.pairs and best.lead not in self._model.self_naming:
+            free = [name.removeprefix(best.lead) for name in self._model.slots if name not in best.ignored]
+            if rule := _sole_prefix(free, best.leftovers):
+                best = self._best(tree, [*rules, rule])
+                best.notes.append(f"Nothing matched without {as_argument([rule])}, so that was used.")
+        if best.clash:
+            raise blend(ToroError, ValueError)(f"rename: {best.clash}.")
+        return best
+
+    def _best(self, tree: dict[Any, Any], rules: list[Rule]) -> Match:
+        """The reading that pairs most names and leaves fewest over. Among equals, the plainest wins.
+
+        One that uses the patterns comes before all that do not, as they may point at other weights.
+        """
+        own_spellings = list(_spellings(self._model.slots, "the model's"))
+        best, best_score = Match(), (False, -1, 0, 0)
+        for root, where in _roots(tree, ()):
+            entries = walk(root, whole=EXTRA_STATE)
+            for theirs, own in itertools.product(_spellings(entries, "the file's"), own_spellings):
+                match = self._pair(root, entries, theirs.names, own, rules, ".".join((*where, "")))
+                looked = [f"Looked inside {''.join(f'[{key!r}]' for key in where)}."] if where else []
+                match.notes[:0] = looked + theirs.notes + own.notes
+                # When nothing fits, the innermost names are the ones to show.
+                depth = 0 if match.pairs else len(where) + len(theirs.notes) + len(own.notes)
+                score = match.follows_a_rule, len(match.pairs), -len(match.leftovers), depth
+                if score > best_score:
+                    best, best_score = match, score
+        return best
+
+    def _pair(
+        self,
+        root: Any,
+        entries: dict[str, tuple[tuple[Any, ...], Any]],
+        theirs: dict[str, str],
+        own: _Spelling,
+        rules: list[Rule],
+        wrapper: str,
+    ) -> Match:
+        ignores = self._ignores
+        match = Match(lead=own.lead, rules=rules)
+        match.ignored = {name for spelling, name in own.names.items() if ignores(name) or ignores(spelling)}
+        renamed, used, skipped = {}, Counter[Rule](), set()
+        for spelling, name in theirs.items():
+            renamed[name], rule = first_match(rules, spelling)
+            used.update([rule] if rule else [])
+            if any(map(ignores, {name, wrapper + name, spelling, renamed[name]})):
+                skipped.add(name)
+        wanted = {name: own.names.get(new, own.lead + new) for name, new in renamed.items()}
+        guesses = self._unrivalled(wanted, skipped)
+        sources: dict[str, str] = {}
+        for spelling, name in theirs.items():
+            guess, (path, entry) = guesses.get(name), entries[name]
+            target = guess.target if guess else wanted[name]
+            is_slot = target in self._model.slots
+            if name in skipped or target in match.ignored:
+                skipped.add(name)
+                match.ignored.update([target] if is_slot else [])
+            elif guess and guess.is_converted:
+                match.converted.append(name)
+            elif is_slot and sources.setdefault(target, name) != name:
+                match.clash = f"both {sources[target]!r} and {name!r} become {renamed[name]!r}"
+            elif is_slot or is_tensor(entry):
+                container = root
+                for key in path[:-1]:
+                    container = container[key]
+                match.origins[target] = container, path[-1]
+                if is_slot:
+                    match.pairs[target] = entry
+                    match.follows_a_rule |= renamed[name] != spelling
+                else:
+                    match.leftovers[renamed[name]] = entry
+        match.notes += [f"Renamed {used.total():,} of the file's names."] if used else []
+        match.notes += [f"The pattern {rule.pattern!r} matched no name." for rule in rules if not used[rule]]
+        match.notes += _reasons({name: guesses[name] for name in sources.values() if name in guesses})
+        match.notes += [f"Ignored {len(skipped):,} of the file's names."] if skipped else []
+        return match
+
+    def _unrivalled(self, wanted: dict[str, str], skipped: set[str]) -> dict[str, Guess]:
+        """The guesses whose targets nothing else in the file would fill. An ignored name gives way."""
+        guesses = self._conventions.guesses(wanted.values())
+        if not guesses:
+            return {}
+        claims = defaultdict(list)
+        for name, new in wanted.items():
+            claims[guesses[new].target if new in guesses else new].append(name)
+        found = {}
+        for names in claims.values():
+            rivals = [name for name in names if name not in skipped or wanted[name] not in guesses] or names
+            for name in rivals:
+                if (guess := guesses.get(wanted[name])) and (len(rivals) == 1 or guess.is_converted):
+                    found[name] = guess
+        return found
+
+
+def _reasons(guesses: dict[str, Guess]) -> Iterator[str]:
+    groups = defaultdict(list)
+    for name, guess in guesses.items():
+        groups[guess.reason].append(f"{name} as {guess.target}")
+    for reason, pairs in groups.items():
+        yield f"Read {pairs[0]}{f', and {len(pairs) - 1:,} more' if pairs[1:] else ''}: {reason}."
+
+
+def _sole_prefix(missing: Collection[str], leftovers: Collection[str]) -> Rule | None:
+    """The pattern that pairs most of one side's names by dropping or adding a prefix, if only one does."""
+    found = Counter((prefix + "{rest}", "{rest}") for prefix in _extra_prefixes(leftovers, set(missing)))
+    found.update(("{rest}", prefix + "{rest}") for prefix in _extra_prefixes(missing, set(leftovers)))
+    rules = [rule for rule, count in found.items() if 2 * count > min(len(missing), len(leftovers))]
+    return Rule(*rules[0]) if len(rules) == 1 else None
+
+
+def _extra_prefixes(longer: Collection[str], shorter: set[str]) -> Iterator[str]:
+    for name in longer:
+        yield from (prefix for prefix in prefixes_of(name) if name[len(prefix) :] in shorter)
 
 
 def _roots(tree: dict[Any, Any], where: tuple[str, ...]) -> Iterator[tuple[dict[Any, Any], tuple[str, ...]]]:
@@ -88,52 +188,26 @@ def _roots(tree: dict[Any, Any], where: tuple[str, ...]) -> Iterator[tuple[dict[
             yield from _roots(tree[key], (*where, key))
 
 
-def _spellings(names: Collection[str], whose: str) -> Iterator[tuple[dict[str, str], list[str]]]:
-    """The names as they are, then with more and more prefixes dropped: each from spelling to name."""
-    current = {name: name for name in names}
-    yield current, []
-    notes = []
-    shorter = {_COMPILED.sub("", name): name for name in names}
+@dataclass
+class _Spelling:
+    names: dict[str, str]
+    """From each spelling to its name."""
+    notes: list[str]
+    lead: str = ""
+
+
+def _spellings(names: Collection[str], whose: str) -> Iterator[_Spelling]:
+    """The names as they are, then with more and more prefixes dropped."""
+    current, notes = {name: name for name in names}, list[str]()
+    yield _Spelling(current, notes)
+    shorter = {uncompiled(name): name for name in names}
     if shorter != current and len(shorter) == len(current):
         current, notes = shorter, [f"Dropped the prefix '_orig_mod.' from {whose} names."]
-        yield current, notes
+        yield _Spelling(current, notes)
     notes = [*notes, f"Dropped the prefix {_PARALLEL!r} from {whose} names."]
-    while True:
+    for count in itertools.count(1):
         shorter = {spelling.removeprefix(_PARALLEL): name for spelling, name in current.items()}
         if shorter == current or len(shorter) != len(current):
             return
         current = shorter
-        yield current, notes
-
-
-def _pair(
-    entries: dict[str, Any],
-    theirs: dict[str, str],
-    own: dict[str, str],
-    rules: list[Rule],
-    ignores: Callable[[str], object],
-    prefix: str,
-) -> Match:
-    match = Match(ignored={name for spelling, name in own.items() if ignores(name) or ignores(spelling)})
-    origins: dict[str, str] = {}
-    used: list[Rule] = []
-    skipped = 0
-    for spelling, name in theirs.items():
-        renamed, rule = first_match(rules, spelling)
-        used += [rule] if rule else []
-        target = own.get(renamed)
-        if target in match.ignored or any(map(ignores, {name, prefix + name, spelling, renamed})):
-            skipped += 1
-            match.ignored.update([] if target is None else [target])
-        elif target is None:
-            match.unexpected += [renamed] if is_tensor(entries[name]) else []
-        elif origins.setdefault(target, name) != name:
-            match.clash = f"both {origins[target]!r} and {name!r} become {renamed!r}"
-        else:
-            match.pairs[target] = entries[name]
-            match.follows_a_rule |= renamed != spelling
-    match.notes += [f"Renamed {len(used):,} of the file's names."] if used else []
-    idle = set(rules) - set(used)
-    match.notes += [f"The pattern {rule.pattern!r} matched no name." for rule in rules if rule in idle]
-    match.notes += [f"Ignored {skipped:,} of the file's names."] if skipped else []
-    return match
+        yield _Spelling(current, notes, _PARALLEL * count)

@@ -11,7 +11,7 @@ from toro._core.memory import tie_of
 from toro._distributed.parts import is_distributed
 from toro._storage.memory import extent
 from toro._weights.comparing import same_values
-from toro._weights.filling.copying import copy_all
+from toro._weights.filling.copying import copy_values
 
 
 def storage_address(leaf: object) -> int:
@@ -21,16 +21,13 @@ def storage_address(leaf: object) -> int:
     return int(leaf.untyped_storage().data_ptr()) if leaf.layout is torch.strided else 0
 
 
-def clashing(slots: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]) -> list[str]:
-    """Names of overlapping `slots` that cannot all hold their `values`, found by trying on other memory."""
-    for names in _overlapping(slots):
-        memory = torch.UntypedStorage(max(extent(slots[name]) for name in names), device="cpu")
-        pairs = [(_view_like(slots[name], memory), values[name]) for name in names]
-        alone = [(torch.empty_like(view), value) for view, value in pairs]
-        copy_all(pairs + alone)
-        if not all(same_values(view, own) for (view, _), (own, _) in zip(pairs, alone, strict=True)):
-            return names
-    return []
+def agree(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    """Whether overlapping slots can all hold their values, found by trying on other memory."""
+    memory = torch.UntypedStorage(max(extent(slot) for slot, _ in pairs), device="cpu")
+    together = [(_view_like(slot, memory), value) for slot, value in pairs]
+    for view, value in together:
+        copy_values(view, value)
+    return all(same_values(view, copy_values(torch.empty_like(view), value)) for view, value in together)
 
 
 def _view_like(slot: torch.Tensor, memory: torch.UntypedStorage) -> torch.Tensor:
@@ -38,7 +35,7 @@ def _view_like(slot: torch.Tensor, memory: torch.UntypedStorage) -> torch.Tensor
     return view.set_(memory, slot.storage_offset(), slot.shape, slot.stride())
 
 
-def _overlapping(slots: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
+def overlapping(slots: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
     """Groups of distinct views whose ranges of memory meet."""
     by_storage: dict[object, dict[object, str]] = defaultdict(dict)
     for name, slot in slots.items():

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from toro._core.dtypes import short_name
-
-_MOST_LISTED = 10
+from toro._core.messages import printable
 
 
 @dataclass(repr=False)
@@ -28,32 +27,34 @@ class LoadReport:
     dtype_mismatches: dict[str, tuple[torch.dtype, torch.dtype]] = field(default_factory=dict)
     """The dtypes in the file and in the model of what was cast."""
     suggestions: dict[str, str] = field(default_factory=dict)
-    """For missing names, the unexpected name that is most like each."""
+    """For missing names, the unexpected name that very likely means the same."""
     notes: list[str] = field(default_factory=list)
-    """What was seen through, renamed, ignored or filled by way of a tie."""
+    """What was seen through, renamed, skipped, ignored or filled by way of a tie."""
 
     def __repr__(self) -> str:
         count = len(self.loaded)
-        return "\n".join([f"Loaded {count:,} tensor{'s' * (count != 1)}.", *self._details()])
+        return "\n".join(map(printable, [f"Loaded {count:,} tensor{'s' * (count != 1)}.", *details(self)]))
 
-    def _details(self) -> list[str]:
-        guesses = {name: f" (did you mean {guess}?)" for name, guess in self.suggestions.items()}
-        sections = {
-            "Missing from the file": [name + guesses.get(name, "") for name in self.missing],
-            "Unexpected in the file": self.unexpected,
-            "Wrong shape": [
-                f"{name}: {list(file)} in the file, {list(model)} in the model"
-                for name, (file, model) in self.shape_mismatches.items()
-            ],
-            "Cast": [
-                f"{name}: {short_name(file)} to {short_name(model)}"
-                for name, (file, model) in self.dtype_mismatches.items()
-            ],
-        }
-        lines = list(self.notes)
-        for title, items in sections.items():
-            if items:
-                lines += [f"{title} ({len(items):,}):", *(f"  {item}" for item in items[:_MOST_LISTED])]
-            if len(items) > _MOST_LISTED:
-                lines.append(f"  and {len(items) - _MOST_LISTED:,} more")
-        return lines
+
+def details(report: LoadReport, most: int = 10) -> list[str]:
+    """The notes, and at most `most` names of each kind."""
+    guesses = {name: f" (did you mean {guess}?)" for name, guess in report.suggestions.items()}
+    sections = {
+        "Missing from the file": [name + guesses.get(name, "") for name in report.missing],
+        "Unexpected in the file": report.unexpected,
+        "Wrong shape": [
+            f"{name}: {list(file)} in the file, {list(model)} in the model"
+            for name, (file, model) in report.shape_mismatches.items()
+        ],
+        "Cast": [
+            f"{name}: {short_name(file)} to {short_name(model)}"
+            for name, (file, model) in report.dtype_mismatches.items()
+        ],
+    }
+    lines = list(report.notes)
+    for title, items in sections.items():
+        if items:
+            lines += [f"{title} ({len(items):,}):", *(f"  {item}" for item in items[:most])]
+        if len(items) > most:
+            lines.append(f"  and {len(items) - most:,} more")
+    return lines

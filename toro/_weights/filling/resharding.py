@@ -5,7 +5,7 @@ This module is slow to import.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from torch.distributed.tensor import empty as empty_distributed
 
 from toro._distributed.parts import is_distributed, local_part
 from toro._storage.archive import Pieces, Stored
-from toro._storage.reading import Block, read_blocks, window
+from toro._storage.reading import Block, read_blocks, read_tree, window
 
 # The optimizer state that is one number a parameter, whatever the parameter's shape.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -54,6 +54,17 @@ def read_parts(
         wanted.append(Block(blocks[name][number][1], item.storage_offsets, into))
     read_blocks(wanted, file)
     return parts
+
+
+def read_own_parts(
+    entries: Mapping[str, Any], slots: Mapping[str, Any], as_parts: Collection[str], file: str
+) -> dict[str, Any]:
+    """The entries' values. One for a distributed slot is laid out like it or, if in `as_parts`, is its part."""
+    spread = {name: entry for name, entry in entries.items() if is_distributed(slots.get(name))}
+    values: dict[str, Any] = read_tree({name: e for name, e in entries.items() if name not in spread}, file)
+    for name, part in read_parts(spread, slots, file).items():
+        values[name] = part if name in as_parts else as_distributed(part, slots[name])
+    return values
 
 
 def as_distributed(part: torch.Tensor, like: DTensor) -> DTensor:

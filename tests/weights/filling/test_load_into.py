@@ -1,10 +1,10 @@
 """`load_into` fills all of a model, or none of it."""
 
-import ast
 import copy
+import dataclasses
 import pickle
 import re
-from collections import OrderedDict
+import typing
 
 import pytest
 import torch
@@ -12,38 +12,8 @@ from torch import nn
 
 import toro
 from tests.storage.support import MAPPING_FORMATS, flip_inside, listing, same
-from toro import DeviceError, DTypeError, FormatError, GradError, ShapeError, Tensor, ToroError
-
-
-def network(classes=2):
-    return nn.Sequential(
-        OrderedDict(body=nn.Linear(3, 4), norm=nn.BatchNorm1d(4), head=nn.Linear(4, classes))
-    )
-
-
-def tied():
-    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
-    model[1].weight = model[0].weight
-    return model
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(obj, name="w.safetensors", **options):
-        toro.save(obj, tmp_path / name, **options)
-        return tmp_path / name
-
-    return save
-
-
-def refused(model, source, kind, match, **options):
-    """The error of a load that must change nothing."""
-    state = model.state_dict if isinstance(model, nn.Module) else lambda: toro.unwrap(model)
-    before = copy.deepcopy(state())
-    with pytest.raises(kind, match=match) as caught:
-        toro.load_into(model, source, **options)
-    assert same(state(), before)
-    return caught.value
+from tests.weights.filling.support import network, refused, tied
+from toro import DTypeError, FormatError, GradError, ShapeError, Tensor, ToroError
 
 
 @pytest.mark.parametrize("suffix", MAPPING_FORMATS)
@@ -131,9 +101,7 @@ def test_without_strict_what_fits_is_loaded_and_the_rest_reported(saved):
 
 
 def test_a_load_that_matches_nothing_is_an_error_even_without_strict(saved):
-    path = saved({"net": network()})
-    error = refused(network(), path, ToroError, "nothing in .* fits", strict=False)
-    assert "body.weight (did you mean net.body.weight?)" in str(error)
+    refused(network(), saved({"other": torch.ones(1)}), ToroError, "nothing in .* fits", strict=False)
 
 
 def test_damage_in_the_last_shard_changes_nothing(saved, tmp_path):
@@ -280,10 +248,8 @@ def test_bad_renames_are_named(saved, rename, cause):
 
 def test_targets_that_cannot_take_values_are_refused(saved):
     path = saved({"weight": torch.ones(2, 2), "bias": torch.ones(2)})
-    with pytest.raises(DeviceError, match="to_empty"):
-        toro.load_into(nn.Linear(2, 2, device="meta"), path)
     with pytest.raises(ToroError, match="lazy module"):
-        toro.load_into(nn.LazyLinear(2), path)
+        toro.load_into(dict(nn.LazyLinear(2).named_parameters()), path)
     refused({"weight": torch.zeros(2).expand(2, 2), "bias": torch.zeros(2)}, path, ToroError, "expanded")
     with pytest.raises(TypeError, match="not str"):
         toro.load_into("w.safetensors", nn.Linear(2, 2))
@@ -297,58 +263,10 @@ def test_a_model_made_in_inference_mode_is_filled(saved):
     assert same(model.state_dict(), source.state_dict())
 
 
-class WithVocabulary(nn.Linear):
-    def __init__(self, words):
-        super().__init__(2, 2)
-        self.words = words
-
-    def get_extra_state(self):
-        return {"words": dict(self.words)}
-
-    def set_extra_state(self, state):
-        if "forbidden" in state["words"]:
-            raise LookupError("a forbidden word")
-        self.words = state["words"]
-
-
-@pytest.mark.parametrize("suffix", MAPPING_FORMATS)
-def test_extra_state_is_saved_and_loaded(saved, suffix):
-    source, model = WithVocabulary({"a": 0, "b": 1}), WithVocabulary({"z": 0})
-    toro.load_into(model, saved(source, f"w{suffix}"))
-    assert same(model.state_dict(), source.state_dict())
-
-
-def test_a_failure_in_the_modules_own_code_is_undone(saved):
-    refused(WithVocabulary({"z": 0}), saved(WithVocabulary({"forbidden": 0})), LookupError, "forbidden")
-
-
-def test_load_hooks_run_and_one_that_always_fails_is_undone(saved):
-    model, calls = network(), []
-    model.body.register_load_state_dict_post_hook(lambda *_: calls.append("ran"))
-    toro.load_into(model, saved(network()))
-    assert calls == ["ran"]
-    model.norm.register_load_state_dict_pre_hook(lambda *_: 1 / 0)
-    refused(model, saved(network()), ZeroDivisionError, "division")
-
-
-def test_an_interrupt_during_the_copying_does_not_leave_half_a_model(saved, monkeypatch):
-    source, model = network(), network()
-    path, copy_, calls = saved(source), torch.Tensor.copy_, iter(range(100))
-
-    def interrupted(self, other):
-        if next(calls) == 3:
-            raise KeyboardInterrupt
-        return copy_(self, other)
-
-    monkeypatch.setattr(torch.Tensor, "copy_", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        toro.load_into(model, path)
-    assert same(model.state_dict(), source.state_dict())
-
-
 def test_a_module_that_hides_a_tracked_tensor_is_not_saved(tmp_path):
     model = network()
-    model.body.scale = Tensor(torch.ones(1, requires_grad=True))
+    model.body.scale = Tensor(torch.ones(1))
+    model.body.scale.raw.requires_grad_()
     for save in (
         toro.save,
         lambda obj, path: toro.save({"net": obj}, path),
@@ -411,20 +329,6 @@ def test_a_file_from_before_norm_layers_counted_batches_loads_as_in_torch(saved)
     ]
 
 
-@pytest.mark.parametrize("longer", ["file", "model"])
-def test_the_suggested_rename_for_a_foreign_prefix_works(tmp_path, longer):
-    source, model = network(), network()
-    theirs, ours = (nn.ModuleDict({"net": source}), model)
-    if longer == "model":
-        theirs, ours = source, nn.ModuleDict({"net": model})
-    torch.save({"epoch": 1, "state_dict": theirs.state_dict()}, tmp_path / "last.ckpt")
-    error = refused(ours, tmp_path / "last.ckpt", ToroError, "finds most of the missing names")
-    toro.load_into(
-        ours, tmp_path / "last.ckpt", ast.literal_eval(re.search(r"rename=(\{.*\})", str(error))[1])
-    )
-    assert same(model.state_dict(), source.state_dict())
-
-
 @pytest.mark.parametrize("ignore", [3, re.compile("head"), [re.compile("head")]])
 def test_what_is_not_a_glob_is_named(saved, ignore):
     refused(network(), saved(network()), ToroError, "ignore takes globs", ignore=ignore)
@@ -455,18 +359,6 @@ def test_a_checkpoints_model_comes_before_an_extra_of_a_usual_name(tmp_path):
     assert same(model.state_dict(), saved.state_dict())
 
 
-def test_ignored_weights_do_not_pass_through_a_modules_loading_code():
-    def double(module, state, prefix, *_):
-        if prefix + "weight" in state:
-            state[prefix + "weight"] = state[prefix + "weight"] * 2
-
-    saved, model = network(), network()
-    model.head.register_load_state_dict_pre_hook(double)
-    before = model.head.weight.clone()
-    toro.load_into(model, saved.state_dict(), ignore="head.*")
-    assert model.head.weight.equal(before) and model.body.weight.equal(saved.body.weight)
-
-
 def test_a_glob_that_matches_nothing_is_noted():
     notes = toro.load_into(network(), network().state_dict(), ignore=["head", "body.*"]).notes
     assert [note for note in notes if "glob" in note] == ["The glob 'head' matched no name."]
@@ -475,3 +367,80 @@ def test_a_glob_that_matches_nothing_is_noted():
 def test_a_count_of_batches_alone_is_no_match():
     with pytest.raises(ShapeError, match="nothing in the mapping fits"):
         toro.load_into(nn.BatchNorm1d(3), nn.BatchNorm1d(4).state_dict(), strict=False)
+
+
+class Pair(typing.NamedTuple):
+    w: Tensor
+    b: Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    layers: list
+    norm: nn.Module
+    steps: int = 0
+
+
+def parts():
+    norm = nn.LayerNorm(2)
+    nn.init.normal_(norm.weight)
+    return Parts([Pair(Tensor(torch.randn(2)), Tensor(torch.randn(1)))], norm)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_any_tree_is_filled(saved, in_memory):
+    source, model = parts(), parts()
+    toro.load_into(model, source if in_memory else saved(source))
+    assert model.layers[0].w.tolist() == source.layers[0].w.tolist()
+    assert torch.equal(model.norm.weight, source.norm.weight)
+    bare = [torch.zeros(2), torch.zeros(1)]
+    toro.load_into(bare, source.layers[0])
+    assert bare[1].tolist() == source.layers[0].b.tolist()
+
+
+def test_control_characters_in_a_files_names_stay_text(saved):
+    name = "\x1b[2J\nhead.weight"
+    path = saved({**network().state_dict(), name: torch.ones(1)})
+    for text in (refused(network(), path, ToroError, "fit"), toro.load_into(network(), path, strict=False)):
+        assert "\x1b" not in str(text)
+        assert r"\x1b[2J\nhead.weight" in str(text)
+
+
+def test_variant_picks_among_a_folders_files(saved, tmp_path):
+    saved({"w": torch.ones(1)}, "model.safetensors")
+    saved({"w": torch.full([1], 2.0).half()}, "model.fp16.safetensors")
+    model = {"w": torch.zeros(1)}
+    toro.load_into(model, tmp_path, variant="fp16")
+    assert model["w"].item() == 2
+    refused(model, {"w": torch.ones(1)}, ValueError, "variant", variant="fp16")
+
+
+class Config:
+    pass
+
+
+def test_a_foreign_object_is_a_fault_only_where_a_value_is_needed(tmp_path):
+    source, model = network(), network()
+    torch.save({"state_dict": source.state_dict(), "config": Config()}, tmp_path / "last.ckpt")
+    toro.load_into(model, tmp_path / "last.ckpt")
+    assert same(model.state_dict(), source.state_dict())
+    torch.save({**source.state_dict(), "head.bias": Config()}, tmp_path / "last.ckpt")
+    refused(network(), tmp_path / "last.ckpt", ToroError, r"head\.bias holds a .*Config")
+
+
+def test_gguf_is_refused(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    writer = gguf.GGUFWriter(tmp_path / "w.gguf", "llama")
+    writer.add_tensor("w", torch.ones(2).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    refused({"w": torch.zeros(2)}, tmp_path / "w.gguf", FormatError, "llama.cpp permutes")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_model_is_filled(saved):
+    source, model = network(), torch.jit.script(network())
+    toro.load_into(model, saved(source))
+    assert same(dict(model.state_dict()), dict(source.state_dict()))

@@ -1,0 +1,146 @@
+"""A model as a load sees it: named tensors, and the modules that they belong to."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from toro._compat.load_hooks import has_loading_code, reads_own_names
+from toro._core.errors import ToroError, blend
+from toro._core.memory import tie_of
+from toro._core.messages import printable
+from toro._distributed.parts import is_distributed
+from toro._storage.names import Path, walk
+from toro._weights.state import plain
+
+# A module's extra state is one value, however it is nested.
+EXTRA_STATE = "_extra_state"
+
+_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
+
+
+def uncompiled(name: str) -> str:
+    """A name as it is without `torch.compile` around any module."""
+    return _COMPILED.sub("", name) if "_orig_mod." in name else name
+
+
+def prefixes_of(name: str) -> Iterator[str]:
+    """The prefixes of the modules above `name`, outermost first.
+
+    >>> list(prefixes_of("a.b.weight"))
+    ['', 'a.', 'a.b.']
+    """
+    yield ""
+    yield from (name[: dot.end()] for dot in re.finditer(r"\.", name))
+
+
+def is_under(name: str, prefixes: Collection[str]) -> bool:
+    return bool(prefixes) and any(prefix in prefixes for prefix in prefixes_of(name))
+
+
+def submodules(module: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
+    """`module` and all below it, each after the prefix of its keys."""
+    for path, part in module.named_modules(remove_duplicate=False):
+        yield prefix + (path and path + "."), part
+
+
+def own_tensors(module: Module) -> dict[str, torch.Tensor]:
+    """The parameters and buffers of `module` itself, also those that are not saved."""
+    parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+    return dict(parameters) | dict(module.named_buffers(recurse=False, remove_duplicate=False))
+
+
+def plain_mapping(tree: Any, operation: str, role: str) -> dict[Any, Any]:
+    """A module or any tree as nested dicts of torch tensors."""
+    state = plain(tree, operation)
+    if not isinstance(state, (dict, list, tuple)):
+        raise blend(ToroError, TypeError)(f"{operation}: {role}, not {type(tree).__name__}.")
+    return state if isinstance(state, dict) else dict(enumerate(state))
+
+
+class Slots:
+    """The places that a load writes to, under the names that a save gives them."""
+
+    def __init__(self, model: Any, operation: str) -> None:
+        self.operation = operation
+        self.slots: dict[str, Any] = {}
+        self.roots: dict[str, Module] = {}
+        """The outermost modules in the tree, by the prefix of their names."""
+        self.homes: dict[str, tuple[str, Path]] = {}
+        """For a slot in a module: that root's prefix, and the path in its state dict."""
+        state = plain_mapping(model, operation, "the model is an nn.Module or a tree of Tensors")
+        for name, (path, leaf) in walk(state, whole=EXTRA_STATE).items():
+            node, depth = model, 0
+            while depth < len(path) and not isinstance(node, Module):
+                key, depth = path[depth], depth + 1
+                is_record = isinstance(key, str) and not isinstance(node, Mapping)
+                node = getattr(node, key) if is_record else node[key]
+            if depth < len(path):
+                prefix = "".join(f"{key}." for key in path[:depth])
+                name = uncompiled(name)
+                self.roots[prefix], self.homes[name] = node, (prefix, path[depth:])
+            if name in self.homes or isinstance(leaf, torch.Tensor):
+                self.slots[name] = leaf
+        self.is_distributed = any(map(is_distributed, self.slots.values()))
+
+    @functools.cached_property
+    def modules(self) -> list[tuple[str, Module]]:
+        """Every module, outermost first, after the prefix of its names."""
+        found = (pair for prefix, root in self.roots.items() for pair in submodules(root, prefix))
+        return [(uncompiled(prefix), module) for prefix, module in found]
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Every module's parameters and buffers, also those that are not saved."""
+        return {
+            prefix + key: tensor
+            for prefix, module in self.modules
+            for key, tensor in own_tensors(module).items()
+        }
+
+    @functools.cached_property
+    def self_naming(self) -> set[str]:
+        """The prefixes of the modules whose own code decides what a file's names mean."""
+        return {
+            prefix
+            for prefix, module in self.modules
+            if reads_own_names(module)
+            or (
+                self.roots.get(prefix) is module
+                and type(module).load_state_dict is not Module.load_state_dict
+            )
+        }
+
+    @functools.cached_property
+    def self_loading(self) -> set[str]:
+        """The prefixes of the modules that only `load_state_dict` can fill."""
+        found = self.self_naming | {prefix for prefix, module in self.modules if has_loading_code(module)}
+        live = set(map(id, self.tensors.values()))
+        # Writing to a value that `state_dict` computed would change nothing.
+        computed = [name for name in self.homes if id(self.slots[name]) not in live]
+        return found | {self.homes[name][0] for name in computed if not is_under(name, found)}
+
+    def has_code(self, name: str) -> bool:
+        """Whether `name` is under a module that only `load_state_dict` can fill."""
+        return is_under(name, self.self_loading)
+
+    def is_tensor(self, name: str) -> bool:
+        return isinstance(self.slots[name], torch.Tensor) and not name.endswith(EXTRA_STATE)
+
+    def refusal(self, cause: str, kind: type[ToroError] = ToroError) -> ToroError:
+        return blend(kind, RuntimeError)(f"{self.operation}: {printable(cause)}. Nothing was changed.")
+
+
+def ties_in(tensors: Mapping[str, torch.Tensor]) -> Sequence[list[str]]:
+    """The groups of names that stand for one tensor."""
+    groups: dict[Hashable, list[str]] = {}
+    for name, tensor in tensors.items():
+        groups.setdefault(id(tensor) if torch.nn.parameter.is_lazy(tensor) else tie_of(tensor), []).append(
+            name
+        )
+    return [names for names in groups.values() if len(names) > 1]
