@@ -87,9 +87,9 @@ def plain(name, f):
 
 def assert_same(actual, expected):
     """`actual` holds only Tensors, in the containers of `expected` and close to its torch tensors."""
-    if isinstance(expected, torch.Tensor):
+    if isinstance(expected, (torch.Tensor, Tensor)):
         assert type(actual) is Tensor
-        torch.testing.assert_close(actual.raw, expected)
+        torch.testing.assert_close(actual.raw, toro.unwrap(expected))
         return
     assert type(actual) is type(expected)
     assert len(actual) == len(expected)

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import toro
 from tests.autograd.support import assert_same
-from toro import Tensor, ToroError
+from toro import GradError, Tensor, ToroError, Weights
 
 
 def network():
@@ -16,7 +16,7 @@ def network():
 
 def gradients(module, loss):
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
-    return dict(zip(trained, torch.autograd.grad(loss, list(trained.values())), strict=True))
+    return Weights(zip(trained, torch.autograd.grad(loss, list(trained.values())), strict=True))
 
 
 def test_gradients_equal_backwards_and_leave_the_module_alone():
@@ -32,7 +32,7 @@ def test_gradients_equal_backwards_and_leave_the_module_alone():
 def test_every_transform_works_on_a_module():
     module, x = network(), torch.randn(5, 3).double()
     apply, params = toro.functional(module)
-    raw = toro.unwrap(params)
+    params, raw = dict(params), toro.unwrap(params)
 
     def ours(p):
         return apply(p, x).sin().sum()
@@ -54,7 +54,7 @@ def test_per_sample_gradients_equal_a_loop_of_backward_passes():
     apply, params = toro.functional(module)
     looped = [gradients(module, nn.functional.cross_entropy(module(a), b)) for a, b in zip(x, y, strict=True)]
     found = toro.per_sample_grad(lambda p, x, y: apply(p, x).cross_entropy(y))(params, x, y)
-    assert_same(found, {name: torch.stack([one[name] for one in looped]) for name in params})
+    assert_same(found, Weights({name: Tensor.stack([one[name] for one in looped]) for name in params}))
 
 
 def test_vmap_runs_an_ensemble():
@@ -75,7 +75,7 @@ def test_an_update_rule_follows_sgd():
         optimizer.zero_grad()
         module(x).square().mean().backward()
         optimizer.step()
-    assert_same(params, dict(module.state_dict()))
+    assert_same(params, Weights(module))
 
 
 def test_a_tied_weight_gets_the_gradient_of_both_uses():
@@ -118,21 +118,25 @@ def test_a_checkpoint_in_the_module_uses_the_given_parameters(around):
     other, x = Checkpointed(lambda f, x: f(x)), torch.randn(5, 3).double()
     params = {name: Tensor(p).with_grad() for name, p in other.named_parameters()}
     loss = around(Tensor(x), lambda x: apply(params, x)).sum()
-    assert_same(loss.grad_wrt(params), gradients(other, other(x).sum()))
+    assert_same(loss.grad_wrt(params), dict(gradients(other, other(x).sum())))
 
 
-def test_torchs_checkpoint_in_the_module_is_refused_and_works_afterwards():
-    module = Checkpointed(lambda f, x: checkpoint(f, x, use_reentrant=False))
+@pytest.mark.parametrize("around", [Tensor.pipe, Tensor.checkpoint])
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_torchs_checkpoint_in_the_module_is_refused_and_works_afterwards(is_reentrant, around):
+    module = Checkpointed(lambda f, x: checkpoint(f, x, use_reentrant=is_reentrant))
     apply, params = toro.functional(module)
-    x = torch.randn(5, 3).double()
+    x = torch.randn(5, 3).double().requires_grad_()
     with pytest.raises(RuntimeError, match="recompute with the module's own parameters"):
-        apply(toro.tree_map(Tensor.with_grad, params), x)
-    torch.testing.assert_close(gradients(module, module(x).sum()), gradients(module, module.layers(x).sum()))
+        around(Tensor(x), lambda x: apply(toro.tree_map(Tensor.with_grad, params), x))
+    module(x).sum().backward()
+    found = Weights({name: p.grad for name, p in module.named_parameters()})
+    assert_same(found, gradients(module, module.layers(x).sum()))
 
 
 def test_parameters_that_do_not_fit_are_named():
     apply, params = toro.functional(nn.Linear(2, 1))
-    with pytest.raises(ToroError, match="'wieght' is unknown, 'weight' is missing"):
+    with pytest.raises(ToroError, match="unknown: 'wieght'; missing: 'weight'"):
         apply({"wieght": params["weight"], "bias": params["bias"]}, Tensor.ones(2))
     with pytest.raises(ToroError, match=r"first argument is the dict of parameters, not f32\[2\]"):
         apply(Tensor.ones(2))
@@ -144,6 +148,71 @@ def test_what_cannot_be_made_functional_is_refused():
     with pytest.raises(ToroError, match="weight is lazy"):
         toro.functional(nn.LazyLinear(2))
     module = nn.Linear(1, 1)
-    module.gain = Tensor.ones(1).with_grad()
+    module.gain = [Tensor.ones(1).with_grad()]
     with pytest.raises(ToroError, match="gain"):
         toro.functional(module)
+
+
+def test_a_tie_may_be_given_under_all_its_names_but_not_untied():
+    module, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), torch.randn(3, 2)
+    module[1].weight = module[0].weight
+    apply, _ = toro.functional(module)
+    found = toro.grad(lambda p: apply(p, x).sum())(Weights(module))
+    assert found["0.weight"] is found["1.weight"]
+    assert_same(found["1.weight"], gradients(module, module(x).sum())["0.weight"])
+    with pytest.raises(ToroError, match=r"ties '1.weight' to '0.weight'"):
+        toro.grad(lambda p: apply(p, x).sum())(dict(Weights(module)))
+
+
+def test_a_layer_that_is_used_twice_gets_its_own_parameters_back():
+    layer = nn.Linear(2, 2)
+    module, x, own = nn.Sequential(layer, layer), torch.randn(3, 2), layer.weight
+    apply, params = toro.functional(module)
+    found = toro.grad(lambda p: apply(p, x).sum())(params)
+    assert layer.weight is own
+    assert_same(found, gradients(module, module(x).sum()))
+
+
+BYPASSED = [
+    lambda f, p: toro.grad(f)(p),
+    lambda f, p: toro.grad(f)(dict(p * 2)),
+    lambda f, p: toro.grad(lambda both: f(both["net"]))({"net": p}),
+    lambda f, p: toro.grad(lambda p: f(p) + p.norm())(p),
+    lambda f, p: torch.no_grad()(toro.grad(f))(p),
+    lambda f, p: toro.per_sample_grad(lambda p, k: f(p) * k)(p, Tensor.ones(2)),
+    lambda f, p: toro.jacobian(f, mode="forward")(p),
+    lambda f, p: toro.hessian(f)(p),
+    lambda f, p: toro.jvp(f, p, p),
+    lambda f, p: toro.hvp(f, p, p),
+    toro.vjp,
+]
+
+
+@pytest.mark.parametrize("differentiate", BYPASSED)
+def test_calling_the_module_in_place_of_apply_is_refused(differentiate):
+    module, x = network(), torch.randn(5, 3).double()
+    apply, params = toro.functional(module)
+    apply(params, x)
+    with pytest.raises(GradError, match=r"Write apply\(params, x\) in place of model\(x\)"):
+        differentiate(lambda p: Tensor(x).through(module).sum(), params)
+
+
+def test_the_module_may_be_called_beside_apply_or_for_a_gradient_by_its_input():
+    module, x = nn.Linear(2, 1), torch.ones(2)
+    apply, params = toro.functional(module)
+    found = toro.grad(lambda p: (apply(p, x) * module(x)).sum())(params)
+    assert_same(found["bias"], module(x))
+    assert_same(toro.grad(lambda x: module(x).sum())(x), module.weight[0])
+    assert_same(toro.grad(lambda p: p["bias"].sum())(params)["bias"], torch.ones(1))
+    assert_same(toro.hvp(lambda p: apply(p, x).sum(), params, params)["bias"], torch.zeros(1))
+
+
+@pytest.mark.parametrize("hook", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+def test_a_backward_hook_gets_a_cure_that_works(hook):
+    module, x = nn.Linear(2, 1), torch.ones(2)
+    handle = getattr(module, hook)(lambda *args: None)
+    apply, params = toro.functional(module)
+    with pytest.raises(GradError, match=r"grad: a module has backward hooks.*handle.remove\(\)"):
+        toro.grad(lambda p: apply(p, x).sum())(params)
+    handle.remove()
+    assert_same(toro.grad(lambda p: apply(p, x).sum())(params)["weight"], x[None])

@@ -26,7 +26,7 @@ def test_it_returns_the_structure_and_leaves_grad_alone():
 def test_a_module_gives_its_trainable_parameters_by_name():
     module = torch.nn.Linear(3, 1).double()
     module.bias.requires_grad_(False)
-    assert_same(Tensor(point()).through(module).grad_wrt(module), {"weight": point()[None]})
+    assert_same(Tensor(point()).through(module).grad_wrt(module), toro.Weights(weight=point()[None]))
 
 
 def test_an_intermediate_or_the_loss_itself_may_be_asked_for():
@@ -198,3 +198,24 @@ def test_several_inputs_go_in_one_argument():
     with pytest.raises(GradError, match=r"grad_wrt\(\[x, y\]\)"):
         (w * v).grad_wrt(w, v)
     assert [g.item() for g in (w * v).grad_wrt(x for x in (w, v))] == [3, 2]
+
+
+def test_a_cotangent_weights_an_output_that_is_not_one_number():
+    x, u = tracked(), torch.tensor([1.0, 2.0, 3.0]).double()
+    assert_same(x.sin().grad_wrt(x, cotangent=Tensor(u)), point().cos() * u)
+    slope = x.pow(3).grad_wrt(x, create_graph=True, cotangent=u)
+    assert_same(slope.grad_wrt(x, cotangent=u), 6 * point() * u * u)
+    with pytest.raises(
+        toro.ShapeError, match=r"cotangent must be a tensor shaped like f64\[3\], not f64\[1\]"
+    ):
+        x.sin().grad_wrt(x, cotangent=u[:1])
+
+
+def test_a_tensor_on_the_way_keeps_the_gradient_that_it_retains():
+    x = tracked()
+    hidden = x.exp().retain_grad()
+    loss = hidden.sum()
+    loss.grad_wrt(x)
+    assert hidden.grad is None
+    loss.backward()
+    assert_same(hidden.grad, torch.ones(3).double())

@@ -56,7 +56,7 @@ def with_rule(backward, forward=Tensor.sin):
         lambda x: x.straight_through(Tensor.round),
         lambda x: (x - 5).log(),
         lambda x: (x.sin(), x.scale_grad(2)),
-        toro.jacobian(with_rule(lambda grad, x: grad * x.detach().cos())),
+        toro.jacobian(with_rule(lambda grad, x: grad * x.scale_grad(0).cos())),
     ],
 )
 def test_each_kind_of_fault_is_caught(f):
@@ -100,6 +100,11 @@ def filled_in(x):
         filled_in,
         lambda x: Tensor(F32).zeros_like().add_(x) * x,
         lambda x: x.dropout(0.5, True) * Tensor.randn(3),
+        lambda x: x * x.randn_like() * Tensor.randperm(3) * Tensor.randint(1, 9, [3]) * x.rand_like(),
+        lambda x: x.checkpoint(lambda v: (v.dropout(0.3, True) + v.dropout(0.3, True)).sin()).dropout(
+            0.1, True
+        ),
+        lambda x: torch.native_dropout(x, 0.5, True)[0],
         lambda x: x.mul_(2).exp(),
         lambda x: x.checkpoint(lambda v: v.matmul(F32.outer(F32)).tanh()),
         lambda x: x.to_sparse().to_dense(),
@@ -179,3 +184,24 @@ def test_an_output_that_stays_narrow_is_refused():
     buffer = Tensor.zeros(3)
     with pytest.raises(DTypeError, match="too coarse"):
         toro.gradcheck(buffer.copy_, point())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_it_leaves_the_state_of_a_module_alone(dtype):
+    layer = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(2, 2))
+    module = torch.nn.Sequential(layer, torch.nn.BatchNorm1d(2, momentum=None)).to(dtype)
+    before = {name: value.clone() for name, value in module.state_dict().items()}
+    toro.gradcheck(module, torch.randn(3, 2))
+    torch.testing.assert_close(dict(module.state_dict()), before, rtol=0, atol=0)
+
+
+def test_a_cache_that_the_function_fills_stays_filled():
+    cache = {}
+
+    def f(x):
+        if not cache:
+            cache["scale"] = torch.zeros(3).fill_(2)
+        return x * cache["scale"]
+
+    toro.gradcheck(f, point())
+    assert cache["scale"].tolist() == [2, 2, 2]

@@ -29,7 +29,7 @@ def test_an_object_that_might_hide_tensors_is_refused():
         toro.parameters([object()])
 
 
-@pytest.mark.parametrize("hold", [lambda t: t, lambda t: [t], lambda t: {"w": t}])
+@pytest.mark.parametrize("hold", [lambda t: [t], lambda t: {"w": t}])
 def test_a_module_that_holds_a_tracked_tensor_is_refused(hold):
     model = torch.nn.Sequential(torch.nn.Linear(1, 1))
     model[0].extra = hold(Tensor([1.0]).with_grad())

@@ -98,3 +98,10 @@ def test_hvp_needs_a_scalar_and_a_known_mode():
         toro.hvp(curve, point(), point())
     with pytest.raises(ValueError, match="mode is"):
         toro.hvp(Tensor.sum, point(), point(), mode="mixed")
+
+
+@pytest.mark.parametrize("mode", ["reverse", "forward"])
+def test_hvp_hands_further_arguments_to_the_function(mode):
+    x, labels = point(), torch.tensor([1, 2, 3])
+    found = toro.hvp(lambda x, labels, power: (x.pow(power) * labels).sum(), x, x, labels, 3, mode=mode)
+    assert_same(found, 6 * x * x * labels)

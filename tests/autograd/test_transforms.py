@@ -59,7 +59,11 @@ def loss_and_aux(params, x):
 def test_trees_argnums_and_aux_are_as_in_torch_func(name, argnums, has_aux):
     ours, theirs = PEERS[name]
     f, args = loss_and_aux if has_aux else loss, (tree(), point()[:2])
-    assert_same(ours(f, argnums, has_aux)(*toro.wrap(args)), theirs(f, argnums, has_aux)(*args))
+    # In forward mode, torch answers a negative argnums with zeros.
+    assert_same(
+        ours(f, argnums, has_aux)(*toro.wrap(args)),
+        theirs(f, 1 if argnums == -1 else argnums, has_aux)(*args),
+    )
 
 
 def test_argnums_may_be_a_list():
@@ -217,16 +221,16 @@ def test_a_result_that_has_no_gradient_is_refused(transform, f, words):
 
 
 @pytest.mark.parametrize("transform", DERIVATIVES)
-def test_has_aux_needs_a_pair_of_which_aux_holds_only_tensors(transform):
+def test_has_aux_needs_a_pair_of_which_aux_may_hold_anything(transform):
     with pytest.raises(ToroError, match="has_aux"):
         transform(Tensor.sum, has_aux=True)(point())
-    with pytest.raises(GradError, match=r"aux included, may hold only tensors.* of type int"):
-        transform(lambda x: (x.sum(), {"steps": 3}), has_aux=True)(point())
+    result = transform(lambda x: (x.sum(), {"steps": 3}), has_aux=True)(point())
+    assert (result[0][1] if transform is toro.value_and_grad else result[1]) == {"steps": 3}
 
 
 @pytest.mark.parametrize("transform", DERIVATIVES)
 def test_an_argument_that_has_no_gradient_is_named(transform):
-    with pytest.raises(DTypeError, match=r"argument 1\['n'\] is i64\[2\]"):
+    with pytest.raises(DTypeError, match=r"argument 1.n is i64\[2\]"):
         transform(lambda x, p: (x.sum() * p["n"]).sum(), 1)(point(), {"w": point(), "n": Tensor([1, 2])})
     with pytest.raises(GradError, match="argument 0 is a float"):
         transform(lambda x: x)(1.0)

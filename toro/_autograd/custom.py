@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from toro._autograd.exact.opaque import GraphCuts, not_differentiable
 from toro._autograd.rules import Rule, Tensors, attach
-from toro._autograd.torch_func import Function, is_differentiable, is_tracked, named_after
+from toro._autograd.torch_func import Function, is_differentiable, is_tracked, named_after, untracked
 from toro._compat.autograd import in_transform, version
 from toro._core.errors import GradError, blend, require_function
 from toro._core.trees import replace
@@ -54,6 +55,16 @@ class _UsersRule(Rule):
         return (*outputs, *inputs)
 
     def backward(self, grads: Tensors, saved: Tensors) -> list[torch.Tensor | None]:
+        if torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled():
+            return self._gradients(grads, saved)
+        with GraphCuts() as cuts:
+            gradients = self._gradients(grads, saved)
+        if cuts.first is None:
+            return gradients
+        why = f"the backward of {self.name} {cuts.first}. Write it in tensor operations alone."
+        return not_differentiable(gradients, [*grads, *saved], why)
+
+    def _gradients(self, grads: Tensors, saved: Tensors) -> list[torch.Tensor | None]:
         output, inputs, settings = filled(self.call, saved)
         # torch may hand one gradient's memory to several nodes, so `backward` gets a copy to write to.
         grad = filled(output, [grad.clone() for grad in grads])
@@ -103,15 +114,15 @@ class _UsersRule(Rule):
 
 def _evaluate(name: str, forward: Function, inputs: tuple[Any, ...]) -> Any:
     """The output of `forward` on untracked inputs, so that it is tracked only if something else is."""
-    untracked = replace(inputs, torch.Tensor, lambda tensor: tensor.detach())
-    versions = _versions(untracked)
+    plain = replace(inputs, torch.Tensor, untracked)
+    versions = _versions(plain)
     try:
-        output = forward(untracked)
+        output = forward(plain)
     except RuntimeError as error:
         if "data pointer" not in str(error) or not in_transform():
             raise
-        output = _below_transforms(forward, untracked)
-    if _versions(untracked) != versions:
+        output = _below_transforms(forward, plain)
+    if _versions(plain) != versions:
         raise _refusal(
             name, "forward changed an input in place, unseen by autograd. Change a .clone() of it."
         )

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from toro._autograd.torch_func import Function
-from toro._compat.autograd import in_transform
-from toro._core.errors import ToroError, blend
-from toro._tensor.base import unwrap, wrap, wrap_one
+from toro._autograd import bypass
+from toro._autograd.torch_func import ONE_THREAD, Function
+from toro._compat.autograd import has_reentrant_checkpoint, in_transform, next_node_number, saving_hook
+from toro._core.errors import GradError, ToroError, blend
+from toro._core.messages import listing
+from toro._tensor.base import unwrap, wrap
 from toro._tensor.hidden_tensors import refuse_hidden_tensors
-from toro._tensor.tensor import Tensor
-from toro._tensor.trees import sketch
+from toro._tensor.trees import Flat, sketch
+from toro._weights.weights import Weights
 
 _applying = ContextVar("applying", default=False)
 _RECOMPUTED = (
@@ -24,12 +26,12 @@ _RECOMPUTED = (
 )
 
 
-def functional(module: torch.nn.Module) -> tuple[Function, dict[str, Tensor]]:
+def functional(module: torch.nn.Module) -> tuple[Function, Weights]:
     """`(apply, params)`, where `apply(params, *args, **kwargs)` runs `module` with those parameters.
 
-    `params` holds the trainable parameters by name. Like a `state_dict`, they are untracked and share
-    the module's memory. Frozen parameters and buffers stay in the module, unless you add them to the
-    dict. As with `through`, the module sees plain torch tensors.
+    `params` holds the trainable parameters, a tied one under its first name. Like a `state_dict`, they are
+    untracked and share the module's memory. Frozen parameters and buffers stay in the module, unless you
+    add them to `params`. As with `through`, the module sees plain torch tensors.
 
     >>> apply, params = functional(torch.nn.Linear(2, 1))
     >>> toro.grad(lambda p: apply(p, Tensor([3.0, 4.0])).sum())(params)["weight"].tolist()
@@ -38,34 +40,25 @@ def functional(module: torch.nn.Module) -> tuple[Function, dict[str, Tensor]]:
     if not isinstance(module, torch.nn.Module):
         raise blend(ToroError, TypeError)(f"functional: expected an nn.Module, not {sketch(module)}.")
     refuse_hidden_tensors(module, "functional")
-    trainable = {}
-    for name, parameter in module.named_parameters():
-        if isinstance(parameter, torch.nn.parameter.UninitializedParameter):
+    with ONE_THREAD:
+        trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        first_names, places = _names_of(module)
+    for name, parameter in trainable.items():
+        if torch.nn.parameter.is_lazy(parameter):
             raise blend(ToroError, ValueError)(
                 f"functional: {name} is lazy and has no shape yet. Call the module once first."
             )
-        if parameter.requires_grad:
-            trainable[name] = wrap_one(parameter.detach())
     required = list(trainable)
-    known = {name for name, _ in [*module.named_parameters(), *module.named_buffers()]}
+    key = bypass.register(module, first_names)
 
     def apply(params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the module with `params` in place of its own."""
-        if not isinstance(params, Mapping):
-            raise blend(ToroError, TypeError)(
-                f"apply: the first argument is the dict of parameters, not {sketch(params)}."
-            )
-        # torch would pass over a misspelt name, whose gradient is then zero, and use the module's own.
-        if not known.issuperset(params) or any(name not in params for name in required):
-            problems = [f"{name!r} is unknown" for name in params if name not in known]
-            problems += [f"{name!r} is missing" for name in required if name not in params]
-            raise blend(ToroError, ValueError)(
-                f"apply: the parameters do not fit {type(module).__name__}: {', '.join(problems)}."
-            )
-        plain = {name: unwrap(value) for name, value in params.items()}
+        given = _by_first_name(module, params, first_names, required)
+        plain = {place: value for name, value in given.items() for place in places[name]}
+        bypass.applied(key)
         return wrap(_call(module, plain, unwrap(args), unwrap(kwargs) if kwargs else kwargs))
 
-    return apply, trainable
+    return apply, Weights({name: parameter.detach() for name, parameter in trainable.items()})
 
 
 def is_applying() -> bool:
@@ -73,14 +66,84 @@ def is_applying() -> bool:
     return not torch.compiler.is_dynamo_compiling() and _applying.get()
 
 
+def _names_of(module: torch.nn.Module) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """For each name of a parameter or buffer, the first of its tie. And for each of those, where it goes.
+
+    A submodule that has two names is one place: torch would swap it twice, and not restore it.
+    """
+    firsts: dict[torch.Tensor, str] = {}
+    first_names: dict[str, str] = {}
+    places: dict[str, dict[tuple[int, str], str]] = {}
+    for members in (module.named_parameters, module.named_buffers):
+        for name, tensor in members(remove_duplicate=False):
+            first = first_names[name] = firsts.setdefault(tensor, name)
+            owner, _, attribute = name.rpartition(".")
+            places.setdefault(first, {}).setdefault((id(module.get_submodule(owner)), attribute), name)
+    return first_names, {first: list(names.values()) for first, names in places.items()}
+
+
+def _by_first_name(
+    module: torch.nn.Module, params: Any, first_names: dict[str, str], required: list[str]
+) -> dict[str, Any]:
+    if not isinstance(params, Mapping):
+        raise blend(ToroError, TypeError)(
+            f"apply: the first argument is the dict of parameters, not {sketch(params)}."
+        )
+    given: dict[str, Any] = {}
+    unknown = []
+    for name, value in params.items():
+        plain = unwrap(value)
+        if name not in first_names:
+            unknown.append(name)
+        elif given.setdefault(first_names[name], plain) is not plain:
+            raise blend(ToroError, ValueError)(
+                f"apply: the module ties {name!r} to {first_names[name]!r}, and the parameters hold two tensors"
+                " for that tie. Give it under one name."
+            )
+    # torch would pass over a misspelt name, whose gradient is then zero, and use the module's own.
+    missing = [name for name in required if name not in given]
+    if unknown or missing:
+        problems = {"unknown": unknown, "missing": missing}
+        told = "; ".join(f"{kind}: {listing(names, 4)}" for kind, names in problems.items() if names)
+        raise blend(ToroError, ValueError)(
+            f"apply: the parameters do not fit {type(module).__name__} ({told})."
+        )
+    return given
+
+
 def _call(
     module: torch.nn.Module, params: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    if torch.compiler.is_dynamo_compiling() or in_transform() or not torch.is_grad_enabled():
-        return torch.func.functional_call(module, params, args, kwargs)
-    with ExitStack() as stack:
-        stack.callback(_applying.reset, _applying.set(True))
-        # This refuses where hooks are in force already, as in a checkpoint around `apply`.
-        with suppress(RuntimeError):
-            stack.enter_context(torch.autograd.graph.disable_saved_tensors_hooks(_RECOMPUTED))
-        return torch.func.functional_call(module, params, args, kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        return torch.func.functional_call(module, params, args, kwargs, tie_weights=False)
+    with ONE_THREAD:
+        if in_transform() or not torch.is_grad_enabled():
+            return torch.func.functional_call(module, params, args, kwargs, tie_weights=False)
+        start, token = next_node_number(), _applying.set(True)
+        # torch cannot forbid hooks where some are in force already, as in a checkpoint around `apply`.
+        try:
+            with (
+                _SameHooks()
+                if saving_hook()
+                else torch.autograd.graph.disable_saved_tensors_hooks(_RECOMPUTED)
+            ):
+                result = torch.func.functional_call(module, params, args, kwargs, tie_weights=False)
+        finally:
+            _applying.reset(token)
+    if has_reentrant_checkpoint(Flat(result).tensors, start):
+        raise blend(GradError, RuntimeError)(_RECOMPUTED)
+    return result
+
+
+class _SameHooks(TorchFunctionMode):
+    """Refuses an operation under other saved-tensor hooks than those in force at the start."""
+
+    def __init__(self) -> None:
+        self._hook = saving_hook()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if saving_hook() is not self._hook:
+            raise blend(GradError, RuntimeError)(_RECOMPUTED)
+        return func(*args, **(kwargs or {}))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,75 +11,118 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
 from toro._autograd.sharing import separate
+from toro._autograd.torch_func import is_differentiable
 from toro._compat.autograd import is_once_differentiable
-from toro._core.backward_nodes import inputs_of, leading_to, node_of, notes_of, reachable
-from toro._core.errors import GradError, blend
+from toro._compat.fused_nodes import repaired
+from toro._core.backward_nodes import RETAINING, graph_of, inputs_of, leading_to, node_of, notes_of, reachable
+from toro._core.errors import GradError, ShapeError, blend
+from toro._core.messages import printable
 from toro._explain import describe, explain
-from toro._tensor.base import unwrap, wrap_one
+from toro._tensor.base import unwrap
 from toro._tensor.hidden_tensors import refuse_hidden_tensors
-from toro._tensor.trees import leaves, map_paths, sketch
+from toro._tensor.trees import Flat, leaves, map_paths, sketch
+from toro._weights.weights import Weights
 
 # On the node of a gradient, the node of its loss. A gradient depends on all that its loss depends on,
 # though its own graph leaves out the inputs in which the loss is linear.
 _ORIGIN = "toro.gradient_of"
+_MOST_NAMED = 4
 
 
-def grad_wrt(loss: torch.Tensor, x: Any, create_graph: bool, allow_unused: bool, retain_graph: bool) -> Any:
-    """The gradients of `loss` in the structure of `x`, as Tensors."""
-    if loss.numel() != 1:
-        raise _refusal(f"the loss, {describe(loss)}, is not one number. Reduce it with .sum() or .mean().")
-    if not loss.is_floating_point():
-        raise _refusal(f"the loss, {describe(loss)}, is not a real floating-point number.")
+def grad_wrt(
+    loss: torch.Tensor,
+    x: Any,
+    create_graph: bool,
+    allow_unused: bool,
+    retain_graph: bool,
+    cotangent: Any = None,
+) -> Any:
+    """The gradients of `loss`, weighted by `cotangent`, in the structure of `x`, as Tensors."""
+    cotangent = unwrap(cotangent)
+    _check_output(loss, cotangent)
     if isinstance(unwrap(create_graph), torch.Tensor):
         raise _refusal(
             "the second argument is create_graph. Give several inputs in one list: grad_wrt([x, y])."
         )
-    tree = map_paths(_opened, "grad_wrt", "x", unwrap(list(x) if isinstance(x, Iterator) else x))
-    inputs = leaves(tree, "x")
-    if not inputs:
-        raise _refusal(f"x, {sketch(x)}, holds no tensor to differentiate by.")
-    for path, leaf in inputs:
-        if not isinstance(leaf, torch.Tensor):
-            raise _refusal(f"{path} is {sketch(leaf)}, not a tensor.")
-        if not leaf.requires_grad:
-            raise _refusal(
-                f"{path}, {describe(leaf)}, is not tracked. Compute the loss from the result of .with_grad()."
-            )
-
-    tensors = [leaf for _, leaf in inputs]
+    flat = _inputs(x)
+    tensors = flat.tensors
     found: tuple[torch.Tensor | None, ...] = (None,) * len(tensors)
     functions = _functions_between(loss, tensors) if create_graph else []
     if loss.requires_grad:
-        # torch adds to the gradient of a tensor that retains it, in any kind of backward pass.
-        retained = [(tensor, tensor.grad) for tensor in tensors if tensor.retains_grad]
+        retained = [(tensor, tensor.grad) for tensor in _retaining(loss, tensors)]
         try:
-            found = torch.autograd.grad(
-                loss, tensors, None, retain_graph or create_graph, create_graph, allow_unused=True
-            )
+            with repaired(loss) if create_graph else contextlib.nullcontext():
+                found = torch.autograd.grad(
+                    loss, tensors, cotangent, retain_graph or create_graph, create_graph, allow_unused=True
+                )
         except Exception as error:
             raise explain(error, "grad_wrt", [loss], name="grad_wrt")  # noqa: B904
         finally:
             for tensor, grad in retained:
                 tensor.grad = grad
-    if not allow_unused:
-        _refuse_unused(loss, [pair for pair, gradient in zip(inputs, found, strict=True) if gradient is None])
+    if not allow_unused and any(gradient is None for gradient in found):
+        places = zip(flat.paths, tensors, found, strict=True)
+        _refuse_unused(loss, [(path, tensor) for path, tensor, gradient in places if gradient is None])
 
-    gradients = []
-    for tensor, gradient in zip(tensors, separate(found), strict=True):
-        gradient = torch.zeros_like(tensor) if gradient is None else gradient
-        # Behind someone's Function, what looks constant may have been computed out of autograd's sight.
-        if create_graph and not functions:
-            gradient = _differentiable(gradient, tensor, loss)
-        gradients.append(wrap_one(gradient))
-    remaining = iter(gradients)
-    return map_paths(lambda path, leaf: next(remaining), "grad_wrt", "x", tree)
+    pairs = zip(tensors, found, strict=True)
+    gradients = separate(
+        torch.zeros_like(tensor) if gradient is None else gradient for tensor, gradient in pairs
+    )
+    # Behind someone's Function, what looks constant may have been computed out of autograd's sight.
+    if create_graph and not functions:
+        gradients = [_differentiable(*pair, loss) for pair in zip(gradients, tensors, strict=True)]
+    return flat.fill(gradients)
+
+
+def _check_output(loss: torch.Tensor, cotangent: Any) -> None:
+    if cotangent is None:
+        if loss.numel() != 1:
+            raise _refusal(
+                f"the loss, {describe(loss)}, is not one number. Reduce it with .sum() or .mean(), or pass a"
+                " cotangent of its shape."
+            )
+        if not loss.is_floating_point():
+            raise _refusal(f"the loss, {describe(loss)}, is not a real floating-point number.")
+    elif not is_differentiable(loss):
+        raise _refusal(f"{describe(loss)} has no gradient, since it is neither floating-point nor complex.")
+    elif not isinstance(cotangent, torch.Tensor) or cotangent.shape != loss.shape:
+        raise blend(ShapeError, RuntimeError)(
+            f"grad_wrt: cotangent must be a tensor shaped like {describe(loss)}, not {sketch(cotangent)}."
+        )
+
+
+def _inputs(x: Any) -> Flat:
+    flat = Flat(list(x) if isinstance(x, Iterator) else x, "x")
+    if flat.others:
+        flat = Flat(map_paths(_opened, "grad_wrt", "x", flat.tree), "x")
+    if flat.others:
+        path = next(path for path, leaf in leaves(flat.tree, "x") if leaf is flat.others[0])
+        raise _refusal(f"{printable(path)} is {sketch(flat.others[0])}, not a tensor.")
+    if not flat.tensors:
+        raise _refusal(f"x, {sketch(x)}, holds no tensor to differentiate by.")
+    for i, tensor in enumerate(flat.tensors):
+        if not tensor.requires_grad:
+            raise _refusal(
+                f"{printable(flat.paths[i])}, {describe(tensor)}, is not tracked. Compute the loss from the"
+                " result of .with_grad()."
+            )
+    return flat
 
 
 def _opened(path: str, leaf: Any) -> Any:
     if not isinstance(leaf, torch.nn.Module):
         return leaf
     refuse_hidden_tensors(leaf, "grad_wrt")
-    return {name: parameter for name, parameter in leaf.named_parameters() if parameter.requires_grad}
+    return Weights(
+        {name: parameter for name, parameter in leaf.named_parameters() if parameter.requires_grad}
+    )
+
+
+def _retaining(loss: torch.Tensor, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """torch adds to the `grad` of a tensor that retains it, in any kind of backward pass."""
+    graph = graph_of([loss]) if RETAINING else {}
+    on_the_way = [tensor for tensor in RETAINING.values() if tensor.grad_fn in graph]
+    return [tensor for tensor in (*inputs, *on_the_way) if tensor.retains_grad]
 
 
 def _functions_between(loss: torch.Tensor, tensors: list[torch.Tensor]) -> list[Node]:
@@ -101,8 +145,6 @@ def _functions_between(loss: torch.Tensor, tensors: list[torch.Tensor]) -> list[
 
 
 def _refuse_unused(loss: torch.Tensor, without_gradient: list[tuple[str, torch.Tensor]]) -> None:
-    if not without_gradient:
-        return
     used = reachable(node_of(loss), _inputs_and_origin) if loss.requires_grad else {}
     unused = {path: tensor for path, tensor in without_gradient if node_of(tensor) not in used}
     if not unused:
@@ -119,7 +161,10 @@ def _refuse_unused(loss: torch.Tensor, without_gradient: list[tuple[str, torch.T
             "It is not tracked at all: it was computed under no_grad, from detached tensors, or from a"
             " gradient taken without create_graph=True or by an autograd.Function that does not track it."
         )
-    names = ", nor on ".join(f"{path}, {describe(tensor)}" for path, tensor in unused.items())
+    named = [f"{printable(path)}, {describe(tensor)}" for path, tensor in unused.items()]
+    if len(named) > _MOST_NAMED:
+        named[_MOST_NAMED:] = [f"{len(named) - _MOST_NAMED} more"]
+    names = ", nor on ".join(named)
     raise _refusal(f"the loss does not depend on {names}. {cure}")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,12 +10,14 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from toro._autograd.precision import DoublePrecision, widen
+from toro._autograd.side_effects import WritesUndone
 from toro._autograd.torch_func import Function, is_differentiable
+from toro._compat.random_draws import repeatable_draws
 from toro._core.errors import DTypeError, GradError, ToroError, blend, require_function
+from toro._core.messages import printable
 from toro._display.table import Table
 from toro._explain import describe
-from toro._tensor.base import unwrap, wrap
-from toro._tensor.trees import leaves, map_paths, sketch
+from toro._tensor.trees import Flat, sketch
 
 
 class CheckedInput(NamedTuple):
@@ -64,7 +67,7 @@ def gradcheck(
     if not (eps > 0 and atol >= 0 and rtol >= 0):
         raise blend(ToroError, ValueError)("gradcheck: eps must be positive, and atol and rtol not negative.")
     with torch.inference_mode(False), torch.enable_grad():
-        subject = _Subject(f, unwrap(inputs))
+        subject = _Subject(f, inputs)
         jacobians = subject.by_backward()
         rows = []
         for which, computed in enumerate(jacobians):
@@ -85,16 +88,22 @@ class _Subject:
     """`f` as a function from real f64 vectors, one for each input tensor, to one such vector."""
 
     def __init__(self, f: Function, args: tuple[Any, ...]):
-        self.f, self.args = f, args
-        everything = [pair for i, arg in enumerate(args) for pair in leaves(arg, f"input {i}")]
-        self.inputs = [(name, leaf) for name, leaf in everything if is_differentiable(leaf)]
+        self.f = f
+        self.args = [Flat(arg, f"input {i}", integers=True) for i, arg in enumerate(args)]
+        self.inputs = [pair for flat in self.args for pair in _differentiable(flat)]
         if not any(tensor.numel() for _, tensor in self.inputs):
             raise blend(GradError, ValueError)(
                 "gradcheck: no input holds a floating-point or complex element, so there is nothing to check."
             )
         self.points = [_flat(widen(tensor.detach())) for _, tensor in self.inputs]
         self.variables = self._tracked(self.points)
-        self.outputs = self._outputs(self.variables)
+        self.is_random = True
+        with self._repeatably() as context:
+            self.outputs = self._outputs(self.variables)
+        self.is_random = bool(context.draws)
+        if not self.is_random:
+            # torch takes other routes under a dispatch mode, and it is the usual ones that are to be checked.
+            self.outputs = self._outputs(self.variables)
         self.value = _joined(self.outputs)
 
     def by_backward(self) -> list[torch.Tensor]:
@@ -112,7 +121,7 @@ class _Subject:
         if self.value.requires_grad:
             # Given tensors, torch would hand this call to the mode, and so run backward outside it.
             output, inputs = get_gradient_edge(self.value), [get_gradient_edge(x) for x in self.variables]
-            with DoublePrecision():
+            with self._repeatably(), DoublePrecision():
                 found = torch.autograd.grad([output], inputs, [weights], retain_graph=True, allow_unused=True)
         pairs = zip(self.points, found, strict=True)
         return [
@@ -133,14 +142,19 @@ class _Subject:
         points = [point.clone() for point in self.points]
         points[which][column] = x
         # Tracked, for the sake of an `f` that differentiates.
-        value = _joined(self._outputs(self._tracked(points))).detach()
+        with self._repeatably():
+            value = _joined(self._outputs(self._tracked(points))).detach()
         if value.shape != self.value.shape:
             name, tensor = self.inputs[which]
             raise blend(GradError, RuntimeError)(
-                f"gradcheck: the output changes its size when {name}{_element(tensor, column)} moves, so"
+                f"gradcheck: the output changes its size when {printable(name)}{_element(tensor, column)} moves, so"
                 " the function has no derivative there."
             )
         return value
+
+    def _repeatably(self) -> Any:
+        """Each call gets the same random numbers, so dropout drops the same elements."""
+        return repeatable_draws() if self.is_random else contextlib.nullcontext()
 
     def _tracked(self, points: list[torch.Tensor]) -> list[torch.Tensor]:
         pairs = zip(points, self.inputs, strict=True)
@@ -149,17 +163,13 @@ class _Subject:
     def _outputs(self, variables: list[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
         remaining = iter(variables)
 
-        def copied(path: str, leaf: Any) -> Any:
-            if is_differentiable(leaf):
-                return next(remaining).clone()
-            return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
-
-        args = wrap(map_paths(copied, "gradcheck", "input", self.args))
-        gpus = sorted({x.device.index for x in variables if x.is_cuda})
-        # Each call starts from the same random state, so dropout drops the same elements.
-        with torch.random.fork_rng(gpus), DoublePrecision():
-            result = unwrap(self.f(*args))
-        outputs = [(name, leaf) for name, leaf in leaves(result, "output") if is_differentiable(leaf)]
+        args = [
+            flat.fill([(next(remaining) if is_differentiable(x) else x).clone() for x in flat.tensors])
+            for flat in self.args
+        ]
+        with WritesUndone(), DoublePrecision():
+            result = self.f(*args)
+        outputs = _differentiable(Flat(result, "output"))
         if not any(tensor.numel() for _, tensor in outputs):
             raise blend(GradError, ValueError)(
                 f"gradcheck: the function returned {sketch(result)}, with no floating-point or complex element."
@@ -167,10 +177,14 @@ class _Subject:
         for name, tensor in outputs:
             if tensor.requires_grad and widen(tensor) is not tensor:
                 raise blend(DTypeError, RuntimeError)(
-                    f"gradcheck: {name} is {describe(tensor)} for f64 inputs, which is too coarse for finite"
+                    f"gradcheck: {printable(name)} is {describe(tensor)} for f64 inputs, which is too coarse for finite"
                     " differences. Let the function follow the dtype of its inputs."
                 )
         return outputs
+
+
+def _differentiable(flat: Flat) -> list[tuple[str, torch.Tensor]]:
+    return [(path, x) for path, x in zip(flat.paths, flat.tensors, strict=True) if is_differentiable(x)]
 
 
 def _mismatch(
@@ -180,15 +194,15 @@ def _mismatch(
     row, column = divmod(int(errors.argmax()), errors.shape[1])
     given, estimate = float(computed[row, column]), float(estimated[row, column])
     for name, tensor in subject.outputs:
-        output = name + _element(tensor, row)
+        output = printable(name) + _element(tensor, row)
         row -= len(_flat(tensor))
         if row < 0:
             break
     name, tensor = subject.inputs[which]
     return blend(GradError, RuntimeError)(
-        f"gradcheck: {name}, {describe(tensor)}, has a wrong gradient at element {_element(tensor, column) or '[]'}:"
-        f" for {output}, backward gives {given:.8g} and finite differences give {estimate:.8g}."
-        f" {int(wrong.sum())} of its {wrong.numel()} derivatives differ."
+        f"gradcheck: {printable(name)}, {describe(tensor)}, has a wrong gradient at element"
+        f" {_element(tensor, column) or '[]'}: for {output}, backward gives {given:.8g} and finite"
+        f" differences give {estimate:.8g}. {int(wrong.sum())} of its {wrong.numel()} derivatives differ."
     )
 
 
@@ -203,7 +217,7 @@ def _check_linearity(subject: _Subject, jacobians: list[torch.Tensor], atol: flo
         if wrong.any():
             column = int(wrong.nonzero()[0])
             raise blend(GradError, RuntimeError)(
-                f"gradcheck: {name}, {describe(tensor)}, has a wrong gradient at element"
+                f"gradcheck: {printable(name)}, {describe(tensor)}, has a wrong gradient at element"
                 f" {_element(tensor, column) or '[]'} when the incoming gradient is not 1: backward gives"
                 f" {float(given[column]):.8g} in place of {float(expected[column]):.8g}."
                 " Its result must be linear in `grad`."

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
+from toro._autograd.exact.kernels import are_kernels_exact
 from toro._autograd.functional import is_applying
 from toro._autograd.rules import Rule, Tensors, attach
-from toro._autograd.torch_func import Function, is_differentiable, is_tracked, on_plain
+from toro._autograd.torch_func import Function, is_differentiable, is_tracked, untracked
 from toro._compat.autograd import in_transform
 from toro._core.backward_nodes import label
 from toro._core.errors import DTypeError, GradError, ShapeError, ToroError, blend, require_function
 from toro._explain import describe
-from toro._tensor.base import unwrap, wrap_one
+from toro._tensor.base import unwrap, wrap, wrap_one
 from toro._tensor.trees import emptied, filled, sketch, tensors_of
 
 
@@ -23,7 +24,7 @@ def straight_through(x: torch.Tensor, f: Function) -> torch.Tensor:
     require_function(f, "straight_through")
     _require_differentiable(x, "straight_through")
     # A copy, in case `f` works in place.
-    hard = unwrap(f(wrap_one(x.detach().clone())))
+    hard = unwrap(f(wrap_one(untracked(x).clone())))
     if not isinstance(hard, torch.Tensor) or hard.shape != x.shape:
         raise blend(ShapeError, RuntimeError)(
             f"straight_through: the function must keep the shape of {describe(x)}, but gave {sketch(hard)}."
@@ -56,26 +57,26 @@ def clip_grad(x: torch.Tensor, low: Any, high: Any) -> torch.Tensor:
         raise blend(ToroError, ValueError)(
             f"clip_grad: low must be at most high, but they are {low} and {high}."
         )
-    return attach(_Clip(emptied((low, high))), [x.detach()], [x, *tensors_of((low, high))])[0]
+    return attach(_Clip(emptied((low, high))), [untracked(x)], [x, *tensors_of((low, high))])[0]
 
 
 def tap_grad(x: torch.Tensor, f: Function) -> torch.Tensor:
     require_function(f, "tap_grad")
     _require_differentiable(x, "tap_grad")
-    return attach(_Tap(f), [x.detach()], [x])[0]
+    return attach(_Tap(f), [untracked(x)], [x])[0]
 
 
 def checkpoint(f: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     require_function(f, "checkpoint")
     # torch.func has no saved-tensor hooks, on which checkpointing rests. And by the time of the backward
-    # pass, a module under `apply` has its own parameters back.
-    if in_transform() or is_applying():
-        return on_plain(f, kwargs)(*args)
+    # pass, a module under `apply` has its own parameters back, and exact kernels are fused again.
+    if in_transform() or is_applying() or are_kernels_exact():
+        return f(*wrap(args), **wrap(kwargs))
     call = emptied((args, kwargs))
 
     def again(*tensors: torch.Tensor) -> Any:
         positional, named = filled(call, tensors)
-        return on_plain(f, named)(*positional)
+        return unwrap(f(*wrap(positional), **wrap(named)))
 
     # torch notices a later change in place only in the tensors that it is handed one by one.
     return torch_checkpoint(again, *tensors_of((args, kwargs)), use_reentrant=False)
@@ -115,7 +116,7 @@ def _with_value(carrier: torch.Tensor, value: torch.Tensor, name: str) -> torch.
 
     Being made of ordinary operations, this works in forward mode and compiles inside a transform.
     """
-    carrier.detach().copy_(value.detach())
+    untracked(carrier).copy_(untracked(value))
     label(carrier, name)
     return carrier
 
@@ -143,7 +144,7 @@ def _setting(value: Any, x: torch.Tensor, operation: str, name: str) -> Any:
                 f"{operation}: {name}, {describe(value)}, is tracked, but is a setting that gets no gradient."
                 " Pass its .detach()."
             )
-        return value.detach()
+        return untracked(value)
     if isinstance(value, Real):
         return float(value)
     raise blend(ToroError, TypeError)(f"{operation}: {name} is a number or a tensor, not {sketch(value)}.")

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from toro._autograd.call import Call
 from toro._autograd.sharing import separate
-from toro._autograd.torch_func import Function, Mode, on_plain, require_mode, run, scalar_valued
+from toro._autograd.torch_func import Function, Mode, is_tracked, require_mode, run
+from toro._compat.autograd import running_derivatives
 from toro._core.errors import ShapeError, blend, require_function
-from toro._tensor.base import unwrap, wrap
-from toro._tensor.trees import map_paths, sketch
+from toro._tensor.trees import Flat, sketch
 
 
 def jvp(f: Function, primals: Any, tangents: Any, *, has_aux: bool = False) -> tuple[Any, ...]:
@@ -23,12 +24,15 @@ def jvp(f: Function, primals: Any, tangents: Any, *, has_aux: bool = False) -> t
     [2.0, 40.0]
     """
     require_function(f, "jvp")
-    args, directions = _arguments("jvp", primals, tangents)
+    call = _at(primals, "jvp", f, (), has_aux)
 
-    def push(*points: Any) -> Any:
-        return torch.func.jvp(on_plain(f, {}), points[:-1], points[-1], has_aux=has_aux)
+    def push(variables: list[torch.Tensor], directions: list[torch.Tensor]) -> Any:
+        return torch.func.jvp(lambda x: call.outputs(x, []), (variables,), (directions,), has_aux=True)
 
-    return wrap(run("jvp", push, (*args, directions), _all_of(args)))  # type: ignore[no-any-return]
+    directions = _shaped_like(call.varied, tangents, "jvp", "tangents")
+    values, derivatives, aux = run("jvp", push, call.varied.tensors, directions, mode="forward")
+    both = call.output.fill(values), call.output.fill(separate(derivatives))
+    return (*both, call.aux.fill(aux)) if has_aux else both
 
 
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -41,78 +45,69 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     [[2.0, 40.0]]
     """
     require_function(f, "vjp")
+    call = Call("vjp", f, primals, {}, tuple(range(len(primals))), has_aux)
 
-    def record(*points: Any) -> Any:
-        return torch.compiler.is_dynamo_compiling(), torch.func.vjp(on_plain(f, {}), *points, has_aux=has_aux)
+    def record(variables: list[torch.Tensor]) -> Any:
+        found = torch.func.vjp(lambda x: call.outputs(x, []), variables, has_aux=True)
+        return torch.compiler.is_dynamo_compiling(), found
 
-    was_traced, (output, pull, *aux) = run("vjp", record, unwrap(primals), _all_of(primals))
+    was_traced, (values, pull, aux) = run("vjp", record, call.varied.tensors)
 
     def pullback(cotangents: Any) -> Any:
-        plain = _shaped_like(output, unwrap(cotangents), "vjp", "cotangents")
+        plain = _shaped_like(call.output, cotangents, "vjp", "cotangents")
+        is_compiling = torch.compiler.is_dynamo_compiling()
+        if not is_compiling and (any(running_derivatives()) or any(map(is_tracked, plain))):
+            call.prepare_to_differentiate_again()
         # torch 2.10 compiles a backward pass to zeros unless it has traced the forward pass too.
-        is_apart = torch.compiler.is_dynamo_compiling() and not was_traced
-        return wrap(separate((torch.compiler.disable(run) if is_apart else run)("vjp", pull, (plain,), (0,))))
+        (gradients,) = (torch.compiler.disable(run) if is_compiling and not was_traced else run)(
+            "vjp", pull, plain
+        )
+        return call.varied.fill(separate(gradients))
 
-    return (wrap(output), pullback, *map(wrap, aux))
+    both = call.output.fill(values), pullback
+    return (*both, call.aux.fill(aux)) if has_aux else both
 
 
-def hvp(f: Function, primals: Any, tangents: Any, *, mode: Mode = "reverse") -> Any:
+def hvp(f: Function, primals: Any, tangents: Any, *args: Any, mode: Mode = "reverse") -> Any:
     """The Hessian of the scalar `f` at `primals`, times `tangents`, in the structure of `primals`.
 
-    The arguments are those of `jvp`, and `mode` is that of `hessian`.
+    `primals` and `tangents` are as in `jvp`, and `mode` is as in `hessian`. `f` gets `args`, such as a
+    batch, after the primals.
 
     >>> hvp(lambda x: x.pow(3).sum(), Tensor([1.0, 2.0]), Tensor([1.0, 10.0])).tolist()
     [6.0, 120.0]
     """
     require_function(f, "hvp")
     require_mode(mode, "hvp")
-    args, directions = _arguments("hvp", primals, tangents)
-    gradient = torch.func.grad(scalar_valued(on_plain(f, {}), "hvp", False), _all_of(args))
+    call = _at(primals, "hvp", f, args, False)
 
-    def multiply(*points: Any) -> Any:
+    def multiply(
+        variables: list[torch.Tensor], fixed: list[torch.Tensor], directions: list[torch.Tensor]
+    ) -> Any:
+        def gradient(x: list[torch.Tensor]) -> Any:
+            return torch.func.grad(call.loss, has_aux=True)(x, fixed)[0]
+
         if mode == "forward":
-            return torch.func.jvp(gradient, points[:-1], points[-1])[1]
-        return torch.func.vjp(gradient, *points[:-1])[1](points[-1])
+            return torch.func.jvp(gradient, (variables,), (directions,))[1]
+        return torch.func.vjp(gradient, variables)[1](directions)[0]
 
-    product = separate(run("hvp", multiply, (*args, directions), _all_of(args)))
-    return wrap(product if type(primals) is tuple else product[0])
-
-
-def _all_of(args: tuple[Any, ...]) -> tuple[int, ...]:
-    return tuple(range(len(args)))
+    directions = _shaped_like(call.varied, tangents, "hvp", "tangents")
+    return call.varied.fill(separate(run("hvp", multiply, *call.arguments, directions, mode=mode)))
 
 
-def _arguments(operation: str, primals: Any, tangents: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The plain arguments and their plain tangents, as two tuples."""
-    args = unwrap(primals)
-    directions = _shaped_like(args, unwrap(tangents), operation, "tangents")
-    return (args, directions) if type(args) is tuple else ((args,), (directions,))
-
-
-def _shaped_like(model: Any, vectors: Any, operation: str, name: str) -> Any:
-    """`vectors` in the very containers of `model`: torch also minds the order of a dict's keys."""
-    if _is_alike(model, vectors):
-        return vectors
-
-    def checked(path: str, wanted: Any, given: Any) -> Any:
-        if isinstance(wanted, torch.Tensor) and not (
-            isinstance(given, torch.Tensor) and given.shape == wanted.shape
-        ):
+def _shaped_like(model: Flat, vectors: Any, operation: str, name: str) -> list[torch.Tensor]:
+    """The tensor that the tree `vectors` holds for each of `model`, which must be of the same shape."""
+    found = model.beside(vectors, operation, name)
+    for i, (wanted, given) in enumerate(zip(model.tensors, found, strict=True)):
+        if not isinstance(given, torch.Tensor) or given.shape != wanted.shape:
             raise blend(ShapeError, RuntimeError)(
-                f"{operation}: {path} must be a tensor shaped like {sketch(wanted)}, not {sketch(given)}."
+                f"{operation}: {Flat(model.tree, name).paths[i]} must be a tensor shaped like {sketch(wanted)},"
+                f" not {sketch(given)}."
             )
-        return given
-
-    return map_paths(checked, operation, name, model, vectors)
+    return found
 
 
-def _is_alike(model: Any, vectors: Any) -> bool:
-    """A quick yes for the usual trees, which spares building a path to each leaf."""
-    kind = type(model)
-    if kind is not type(vectors):
-        return False
-    if kind is dict and list(model) == list(vectors):
-        return all(map(_is_alike, model.values(), vectors.values()))
-    if kind is tuple and len(model) == len(vectors):
-        return all(map(_is_alike, model, vectors))
-    return kind is torch.Tensor and bool(model.shape == vectors.shape)
+def _at(primals: Any, operation: str, f: Function, args: tuple[Any, ...], has_aux: bool) -> Call:
+    if type(primals) is tuple:
+        return Call(operation, f, (*primals, *args), {}, tuple(range(len(primals))), has_aux)
+    return Call(operation, f, (primals, *args), {}, 0, has_aux)

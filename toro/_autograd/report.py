@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from toro._core.errors import ShapeError, ToroError, blend
+from toro._core.messages import printable
 from toro._display.table import Table
 from toro._distributed.parts import whole_here
 from toro._explain import describe
@@ -84,8 +85,8 @@ def grad_report(params: Any, grads: Any = None) -> GradReport:
     for name, gradient in given.items():
         if gradient.shape != shapes.get(name):
             raise blend(ShapeError, ValueError)(
-                f"grad_report: grads holds {describe(gradient)} as {name or 'the whole'}, and params holds no"
-                " tensor of that name and shape."
+                f"grad_report: grads holds {describe(gradient)} as {printable(name) or 'the whole'}, and params"
+                " holds no tensor of that name and shape."
             )
     return GradReport(tuple(_row(name, tensor, given.get(name), "not in grads") for name, tensor in tensors))
 

@@ -2,48 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
-from toro._compat.autograd import in_transform
 from toro._core.memory import memory_of
-from toro._core.trees import replace
 
 
-def separate(gradients: Any) -> Any:
-    """The tree with a copy of each tensor that shares memory with an earlier one.
+def separate(gradients: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """`gradients`, with a copy of each that shares memory with an earlier one.
 
-    torch gives both terms of a sum the very same gradient, which an update in place would change twice.
+    torch gives both terms of a sum the very same gradient. An update in place would change it twice, and a
+    `Weights` would take it for a tie.
     """
-    if (
-        torch.compiler.is_compiling()
-        or isinstance(gradients, torch.Tensor)
-        or _is_plainly_separate(gradients)
-    ):
-        return gradients
-    seen: dict[int, object] = {}
-
-    def own(tensor: torch.Tensor) -> torch.Tensor:
-        memory = memory_of(tensor)
-        if id(memory) in seen:
-            return tensor.clone()
-        seen[id(memory)] = memory
-        return tensor
-
-    return replace(gradients, torch.Tensor, own)
-
-
-def _is_plainly_separate(gradients: Any) -> bool:
-    """A quick look at the usual results, which are tuples and dicts of tensors outside any transform."""
-    if in_transform():
-        return False
-    items, addresses = [gradients], []
-    for item in items:
-        if type(item) is torch.Tensor and item.layout is torch.strided:
-            addresses.append(item.data_ptr() - item.storage_offset() * item.itemsize)
-        elif type(item) is tuple or type(item) is dict:
-            items += item.values() if type(item) is dict else item
-        else:
-            return False
-    return len(set(addresses)) == len(addresses)
+    is_compiling = torch.compiler.is_compiling()
+    seen: dict[object, None] = {}
+    separated = []
+    for gradient in gradients:
+        memory = gradient if is_compiling else memory_of(gradient)
+        separated.append(gradient.clone() if memory in seen else gradient)
+        seen[memory] = None
+    return separated

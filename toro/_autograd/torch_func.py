@@ -3,62 +3,44 @@
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Callable, Iterable
+import threading
+import traceback
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 
+from toro._compat.callers import module_of
 from toro._compat.compiler import never_compiled_alone
-from toro._compat.registries import pytree
-from toro._core.errors import DTypeError, GradError, ToroError, blend
+from toro._core.errors import GradError, ToroError, blend
 from toro._core.trees import replace
-from toro._explain import describe, explain
-from toro._explain.failure import is_foreign
-from toro._tensor.base import unwrap, wrap
-from toro._tensor.trees import sketch
+from toro._explain import explain
+from toro._explain.gradients import missing_derivative
+from toro._tensor.base import unwrap
+from toro._tensor.trees import sketch, tensors_of
 
 Function = Callable[..., Any]
 Mode = Literal["reverse", "forward"]
 
-
-def on_plain(f: Function, kwargs: dict[str, Any]) -> Function:
-    """`f` as torch.func must call it: plain tensors in and out."""
-    options = wrap(kwargs) if kwargs else kwargs
-
-    def plain(*args: Any) -> Any:
-        return unwrap(f(*wrap(args), **options))
-
-    return plain
+# torch keeps the state of forward mode in globals, and `apply` swaps a module's parameters in place.
+# Either may run inside the other, so two locks could deadlock.
+ONE_THREAD = threading.RLock()
 
 
-def scalar_valued(f: Function, operation: str, has_aux: bool) -> Function:
-    """The plain function `f`, refusing any result that has no gradient."""
-
-    def checked(*args: Any) -> Any:
-        result = f(*args)
-        if has_aux and not (isinstance(result, tuple) and len(result) == 2):
-            raise blend(GradError, RuntimeError)(
-                f"{operation}: with has_aux=True, the function must return (loss, aux), not {sketch(result)}."
-            )
-        loss = result[0] if has_aux else result
-        # torch answers an integer loss with zeros.
-        if not isinstance(loss, torch.Tensor) or loss.dim() != 0 or not loss.is_floating_point():
-            raise blend(GradError, RuntimeError)(
-                f"{operation}: the function must return one real floating-point number as a 0-d tensor,"
-                f" not {sketch(loss)}.{_cure(loss, has_aux)}"
-            )
-        return result
-
-    return checked
-
-
-def _cure(loss: Any, has_aux: bool) -> str:
+def checked_loss(result: Any, operation: str) -> torch.Tensor:
+    """The torch tensor of `result`, which must have a gradient. torch answers an integer loss with zeros."""
+    loss = unwrap(result)
+    if isinstance(loss, torch.Tensor) and loss.dim() == 0 and loss.is_floating_point():
+        return loss
+    cure = ""
     if isinstance(loss, torch.Tensor) and loss.dim() != 0:
-        return " Reduce it with .sum(), or use toro.jacobian."
-    if isinstance(loss, tuple) and len(loss) == 2 and not has_aux:
-        return " To return (loss, aux), pass has_aux=True."
-    return ""
+        cure = " Reduce it with .sum(), or use toro.jacobian."
+    elif isinstance(loss, tuple) and len(loss) == 2 and operation.endswith("grad"):
+        cure = " To return (loss, aux), pass has_aux=True."
+    raise blend(GradError, RuntimeError)(
+        f"{operation}: the function must return one real floating-point number as a 0-d tensor,"
+        f" not {sketch(loss)}.{cure}"
+    )
 
 
 def named_after(f: Function, transformed: Function) -> Function:
@@ -94,53 +76,52 @@ def is_tracked(tensor: torch.Tensor) -> bool:
     return True
 
 
+def untracked(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor.detach()`, spelt so that `exact.opaque` does not take it for a user's cutting of the graph."""
+    return torch.ops.aten.detach.default(tensor)  # type: ignore[no-any-return]
+
+
 # After a graph break, torch 2.10 would compile the backward pass apart from the forward pass, and get zeros.
 @never_compiled_alone
-def run(operation: str, f: Function, args: tuple[Any, ...], varied: Iterable[Any] = ()) -> Any:
-    """`f(*args)`, where `f` calls torch.func to differentiate along the arguments numbered `varied`."""
+def run(operation: str, f: Function, *args: list[torch.Tensor], mode: Mode | None = "reverse") -> Any:
+    """`f(*args)`, where `f` calls torch.func to differentiate in `mode`, if at all."""
     try:
-        if not varied or torch.compiler.is_dynamo_compiling() or not torch.is_inference_mode_enabled():
+        if mode is None or torch.compiler.is_dynamo_compiling():
             return f(*args)
-        # In inference mode, older releases of torch.func answer with zeros.
-        with torch.inference_mode(False), torch.no_grad():
-            return f(*replace(args, torch.Tensor, _ordinary))
+        if mode == "forward":
+            with ONE_THREAD:
+                return _outside_inference(f, args)
+        return _outside_inference(f, args)
     except Exception as error:
-        raise _failure(error, operation, args, varied)  # noqa: B904
+        raise _failure(error, operation, args)  # noqa: B904
+
+
+def _outside_inference(f: Function, args: tuple[Any, ...]) -> Any:
+    if not torch.is_inference_mode_enabled():
+        return f(*args)
+    # In inference mode, older releases of torch.func answer with zeros.
+    with torch.inference_mode(False), torch.no_grad():
+        return f(*replace(args, torch.Tensor, _ordinary))
 
 
 def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if torch.func.debug_unwrap(tensor).is_inference() else tensor
 
 
-def _failure(error: Exception, operation: str, args: tuple[Any, ...], varied: Iterable[Any]) -> Exception:
-    if is_foreign(error):
+def _failure(error: Exception, operation: str, args: tuple[Any, ...]) -> Exception:
+    if isinstance(error, GradError):
         return error
-    for i in varied:
-        if isinstance(i, int) and -len(args) <= i < len(args):
-            for keys, leaf in pytree.tree_flatten_with_path(args[i])[0]:
-                if not is_differentiable(leaf):
-                    return _not_differentiable(error, f"{operation}: argument {i}{pytree.keystr(keys)}", leaf)
-    if kind := re.match(r"Expected tensors, got unsupported type <class '(.*)'>", str(error)):
-        explained = blend(GradError, RuntimeError)(
-            f"{operation}: the function's result, aux included, may hold only tensors, in tuples, lists"
-            f" and dicts. It holds a value of type {kind[1]}."
+    # These two come through the user's module, though the transform is their cause.
+    modules = {module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)}
+    if "setup_context" in str(error) and "torch.utils.hooks" in modules:
+        cause = (
+            "a module has backward hooks, which torch cannot run inside a transform. Remove them with"
+            " handle.remove(), or compute the loss outside the transform and use loss.grad_wrt(...)."
         )
-        explained.__cause__ = error
-        return explained
-    return explain(error, operation, pytree.tree_leaves(args), name=operation)
-
-
-def _not_differentiable(error: Exception, subject: str, leaf: Any) -> Exception:
-    explained: Exception
-    if isinstance(leaf, torch.Tensor):
-        explained = blend(DTypeError, RuntimeError)(
-            f"{subject} is {describe(leaf)}, and only floating-point and complex tensors have gradients."
-            " Convert it with .float(), or choose another argument."
-        )
+    elif lacking := missing_derivative(str(error)):
+        cause = " ".join(lacking).strip()
     else:
-        cure = " Use toro.functional(module)." if isinstance(leaf, torch.nn.Module) else ""
-        explained = blend(GradError, ValueError, TypeError)(
-            f"{subject} is {sketch(leaf)}, not a tensor or a tuple, list or dict of tensors.{cure}"
-        )
+        return explain(error, operation, tensors_of(args), name=operation)
+    explained = blend(GradError, NotImplementedError)(f"{operation}: {cause}")
     explained.__cause__ = error
     return explained

@@ -7,10 +7,12 @@ from typing import Any, Literal
 
 import torch
 
+from toro._autograd.call import Call
+from toro._autograd.mapping import mapped, require_batch
 from toro._autograd.sharing import separate
-from toro._autograd.torch_func import Function, Mode, named_after, on_plain, require_mode, run, scalar_valued
+from toro._autograd.torch_func import Function, Mode, named_after, require_mode, run
 from toro._core.errors import ToroError, blend, require_function
-from toro._tensor.base import unwrap, wrap
+from toro._tensor.base import wrap_one
 from toro._tensor.trees import sketch
 
 Argnums = int | Sequence[int]
@@ -26,23 +28,29 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     >>> grad(lambda x: x.pow(3).sum())(Tensor([1.0, 2.0])).tolist()
     [3.0, 12.0]
     """
+    require_function(f, "grad")
     numbers = _numbers(argnums, "grad")
 
-    def transform(plain: Function) -> Function:
-        return torch.func.grad(scalar_valued(plain, "grad", has_aux), numbers, has_aux)
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        call = Call("grad", f, args, kwargs, numbers, has_aux)
+        gradients, aux = run("grad", torch.func.grad(call.loss, has_aux=True), *call.arguments)
+        return call.with_aux(call.varied.fill(separate(gradients)), aux)
 
-    return _lift("grad", f, transform, numbers)
+    return named_after(f, transformed)
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """`grad`, giving `(loss, gradient)` from one pass, or `((loss, aux), gradient)` with `has_aux`."""
+    require_function(f, "value_and_grad")
     numbers = _numbers(argnums, "value_and_grad")
 
-    def transform(plain: Function) -> Function:
-        both = torch.func.grad_and_value(scalar_valued(plain, "value_and_grad", has_aux), numbers, has_aux)
-        return lambda *args: both(*args)[::-1]
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        call = Call("value_and_grad", f, args, kwargs, numbers, has_aux)
+        both = torch.func.grad_and_value(call.loss, has_aux=True)
+        gradients, (loss, aux) = run("value_and_grad", both, *call.arguments)
+        return call.with_aux(wrap_one(loss), aux), call.varied.fill(separate(gradients))
 
-    return _lift("value_and_grad", f, transform, numbers)
+    return named_after(f, transformed)
 
 
 def jacobian(
@@ -61,9 +69,7 @@ def jacobian(
     >>> jacobian(lambda x: x * x.sum())(Tensor([1.0, 2.0])).tolist()
     [[4.0, 1.0], [2.0, 5.0]]
     """
-    numbers = _numbers(argnums, "jacobian")
-    differentiate = _jacobian_in(mode, "jacobian", numbers, has_aux, chunk_size)
-    return _lift("jacobian", f, differentiate, numbers)
+    return _jacobian("jacobian", f, argnums, has_aux, mode, chunk_size)
 
 
 def hessian(
@@ -82,10 +88,8 @@ def hessian(
     >>> hessian(lambda x: x.prod())(Tensor([3.0, 5.0])).tolist()
     [[0.0, 1.0], [1.0, 0.0]]
     """
-    numbers = _numbers(argnums, "hessian")
-    inner = _jacobian_in("reverse", "hessian", numbers, has_aux, None)
-    outer = _jacobian_in(mode, "hessian", numbers, has_aux, chunk_size)
-    return _lift("hessian", f, lambda plain: outer(inner(plain)), numbers)
+    inner = _jacobian("hessian", f, argnums, has_aux, "reverse", None)
+    return _jacobian("hessian", inner, argnums, has_aux, mode, chunk_size)
 
 
 def vmap(
@@ -104,14 +108,13 @@ def vmap(
     >>> vmap(Tensor.dot, in_dims=(0, None))(Tensor.eye(2), Tensor([3.0, 4.0])).tolist()
     [3.0, 4.0]
     """
-    _require_chunk_size(chunk_size, "vmap")
-    dims = tuple(in_dims) if isinstance(in_dims, list) else in_dims
+    require_function(f, "vmap")
+    require_chunk_size(chunk_size, "vmap")
 
-    def transform(plain: Function) -> Function:
-        # torch's messages name the function.
-        return torch.func.vmap(named_after(f, plain), dims, out_dims, randomness, chunk_size=chunk_size)
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        return mapped(f, args, kwargs, in_dims, out_dims, randomness, chunk_size)
 
-    return _lift("vmap", f, transform, ())
+    return named_after(f, transformed)
 
 
 def per_sample_grad(
@@ -129,51 +132,53 @@ def per_sample_grad(
     >>> per_sample_grad(lambda w, x: w.dot(x))(Tensor.zeros(2), Tensor([[1.0, 2.0], [3.0, 4.0]])).tolist()
     [[1.0, 2.0], [3.0, 4.0]]
     """
-    _require_chunk_size(chunk_size, "per_sample_grad")
-
-    def transform(plain: Function) -> Function:
-        one = torch.func.grad(scalar_valued(plain, "per_sample_grad", has_aux), has_aux=has_aux)
-
-        def each(*args: Any) -> Any:
-            if len(args) < 2:
-                raise blend(ToroError, TypeError)(
-                    "per_sample_grad: give the parameters and then the batch, as positional arguments."
-                )
-            params = args[0]
-
-            def sample_grad(*sample: Any) -> Any:
-                return one(params, *sample)
-
-            return torch.func.vmap(sample_grad, randomness=randomness, chunk_size=chunk_size)(*args[1:])
-
-        return each
-
-    return _lift("per_sample_grad", loss_fn, transform, 0)
-
-
-def _lift(operation: str, f: Function, transform: Function, varied: int | tuple[int, ...]) -> Function:
-    """Apply a transform of plain functions to `f`, a function of Tensors."""
-    require_function(f, operation)
-    numbers = varied if isinstance(varied, tuple) else (varied,)
+    require_function(loss_fn, "per_sample_grad")
+    require_chunk_size(chunk_size, "per_sample_grad")
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        result = run(operation, transform(on_plain(f, kwargs)), unwrap(args), numbers)
-        return wrap(separate(result) if numbers else result)
+        if len(args) < 2:
+            raise blend(ToroError, TypeError)(
+                "per_sample_grad: give the parameters and then the batch, as positional arguments."
+            )
+        call = Call("per_sample_grad", loss_fn, args, kwargs, 0, has_aux)
+        require_batch(call.fixed, "per_sample_grad")
+        one = torch.func.grad(call.loss, has_aux=True)
+
+        def each(variables: list[torch.Tensor], batch: list[torch.Tensor]) -> Any:
+            def sample_grad(*sample: torch.Tensor) -> Any:
+                return one(variables, list(sample))
+
+            return torch.func.vmap(sample_grad, randomness=randomness, chunk_size=chunk_size)(*batch)
+
+        gradients, aux = run("per_sample_grad", each, *call.arguments)
+        return call.with_aux(call.varied.fill(separate(gradients)), aux)
+
+    return named_after(loss_fn, transformed)
+
+
+def _jacobian(
+    operation: str, f: Function, argnums: Argnums, has_aux: bool, mode: Mode, chunk_size: int | None
+) -> Function:
+    require_function(f, operation)
+    require_mode(mode, operation)
+    require_chunk_size(chunk_size, operation)
+    if chunk_size is not None and mode == "forward":
+        raise blend(ToroError, ValueError)(f"{operation}: chunk_size needs mode='reverse'.")
+    numbers = _numbers(argnums, operation)
+
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        call = Call(operation, f, args, kwargs, numbers, has_aux)
+        if mode == "reverse":
+            differentiate = torch.func.jacrev(call.outputs, has_aux=True, chunk_size=chunk_size)
+        else:
+            # All columns must belong to one draw, as all rows do in reverse mode.
+            differentiate = torch.func.jacfwd(call.outputs, has_aux=True, randomness="same")
+        rows, aux = run(operation, differentiate, *call.arguments, mode=mode)
+        blocks, count = separate([block for row in rows for block in row]), len(call.varied.tensors)
+        trees = [call.varied.fill(blocks[i : i + count]) for i in range(0, len(blocks), count)]
+        return call.with_aux(call.output.fill(trees), aux)
 
     return named_after(f, transformed)
-
-
-def _jacobian_in(
-    mode: Mode, operation: str, argnums: int | tuple[int, ...], has_aux: bool, chunk_size: int | None
-) -> Function:
-    require_mode(mode, operation)
-    _require_chunk_size(chunk_size, operation)
-    if mode == "reverse":
-        return lambda plain: torch.func.jacrev(plain, argnums, has_aux=has_aux, chunk_size=chunk_size)
-    if chunk_size is not None:
-        raise blend(ToroError, ValueError)(f"{operation}: chunk_size needs mode='reverse'.")
-    # All columns must belong to one draw, as all rows do in reverse mode.
-    return lambda plain: torch.func.jacfwd(plain, argnums, has_aux, randomness="same")
 
 
 def _numbers(argnums: Argnums, operation: str) -> int | tuple[int, ...]:
@@ -187,7 +192,7 @@ def _numbers(argnums: Argnums, operation: str) -> int | tuple[int, ...]:
     return argnums if isinstance(argnums, int) else tuple(argnums)
 
 
-def _require_chunk_size(chunk_size: int | None, operation: str) -> None:
+def require_chunk_size(chunk_size: int | None, operation: str) -> None:
     if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
         raise blend(ToroError, ValueError)(
             f"{operation}: chunk_size is a positive integer or None, not {chunk_size!r}."

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from typing import Final
 
 import torch
+
+from toro._compat.compiler import at_compile_time
+from toro._compat.missing import needs_torch
+from toro._core.backward_nodes import graph_of, inputs_of
 
 
 def saved_tensors(node: torch.autograd.graph.Node) -> list[tuple[str, torch.Tensor]]:
@@ -31,6 +36,48 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+@at_compile_time
+@needs_torch("A transform")
+def running_derivatives() -> tuple[int, int]:
+    """How many transforms are differentiating in reverse mode, and how many in forward mode.
+
+    From two on, fused kernels give wrong values.
+    """
+    functorch = torch._C._functorch
+    kinds = [level.key() for level in functorch.get_interpreter_stack() or ()]
+    return kinds.count(functorch.TransformType.Grad), kinds.count(functorch.TransformType.Jvp)
+
+
+def in_function_forward() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running, where `no_grad` loses no derivative."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+@needs_torch("Telling one checkpoint from another")
+def saving_hook() -> object:
+    """The innermost hook on what autograd saves, or `None`. Each `torch.utils.checkpoint` has its own."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
+
+
+@needs_torch("toro.functional")
+def next_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr()  # type: ignore[no-any-return, attr-defined]
+
+
+@needs_torch("toro.functional")
+def has_reentrant_checkpoint(outputs: list[torch.Tensor], start: int) -> bool:
+    """Whether `outputs` come from such a checkpoint, made since `next_node_number` gave `start`.
+
+    It sets no hooks, and would recompute after `apply` has put the module's own parameters back.
+    """
+    graph = graph_of(outputs, lambda node: inputs_of(node) if node._sequence_nr() >= start else [])
+    return any(
+        type(node).__name__ == "CheckpointFunctionBackward" and node._sequence_nr() >= start for node in graph
+    )
+
+
+@needs_torch("grad_graph")
 def output_types(node: torch.autograd.graph.Node) -> list[tuple[torch.dtype, list[int] | str]]:
     """The dtype and shape of each tensor that the operation behind a backward node gave."""
     return [(m.dtype, "[nested]" if m.is_nested_tensor else list(m.shape)) for m in node._input_metadata]
@@ -44,6 +91,11 @@ def is_once_differentiable(node: torch.autograd.graph.Node) -> bool:
     # What torch.compile makes of a whole graph, and of a Function inside one.
     if function.__module__.startswith("torch._functorch") and function.__name__ in _COMPILED_FUNCTIONS:
         return True
+    if "linear_cross_entropy" in function.__name__:  # in chunks, it computes its gradients beforehand
+        return True
+    # Each transform wraps the user's Function in one of its own.
+    while function.backward.__module__ == "torch._functorch.autograd_function":
+        function = inspect.getclosurevars(function.backward).nonlocals["autograd_function"]
     marked = torch.autograd.function.once_differentiable(id)
     return getattr(function.backward, "__code__", None) is marked.__code__
 

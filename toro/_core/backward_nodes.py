@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.autograd.graph import Node
 
 _LABEL = "toro.label"
+# By id, the tensors on which `Tensor.retain_grad` was called. torch's graph does not lead back to them.
+RETAINING: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
 
 def node_of(tensor: torch.Tensor) -> Node:
@@ -39,8 +42,18 @@ def inputs_of(node: Node) -> list[Node]:
 
 def reachable(root: Node, follow: Callable[[Node], list[Node]] = inputs_of) -> dict[Node, list[Node]]:
     """Each node that `root` leads to, with those that follow it. A graph may be of any depth."""
+    return _walk([root], follow)
+
+
+def graph_of(
+    tensors: list[torch.Tensor], follow: Callable[[Node], list[Node]] = inputs_of
+) -> dict[Node, list[Node]]:
+    """`reachable`, from the operations that made `tensors`."""
+    return _walk([tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None], follow)
+
+
+def _walk(waiting: list[Node], follow: Callable[[Node], list[Node]]) -> dict[Node, list[Node]]:
     graph: dict[Node, list[Node]] = {}
-    waiting = [root]
     while waiting:
         node = waiting.pop()
         if node not in graph:

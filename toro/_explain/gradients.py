@@ -28,9 +28,52 @@ _BACKWARD = (
         " hands to the next.",
     ),
 )
+# torch's words, the cause in ours, and the cure.
+_MISSING = (
+    (
+        r"(?:forward AD with|derivative for) \S*attention",
+        "torch has no such derivative of fused attention.",
+        "Compute it inside `with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):`.",
+    ),
+    (
+        r"Trying to use forward AD with (?:aten::)?(\w+)",
+        "torch has no forward mode for {}.",
+        "Use reverse mode: toro.grad, toro.vjp or mode='reverse'.",
+    ),
+    (
+        r"derivative for '?(?:aten::)?(\w+)\S* is not implemented",
+        "torch has no derivative for {}.",
+        "Write that step in other operations.",
+    ),
+    (
+        "ZeroTensors are immutable",
+        "torch fails at this nesting of forward mode.",
+        "Use reverse mode: toro.grad, toro.vjp or mode='reverse'.",
+    ),
+    (
+        "Cannot access data pointer of Tensor that doesn't have storage",
+        "this reads a tensor's memory, and inside a transform a tensor has no data pointer.",
+        "Use tensor operations in place of numpy, and pass sizes or positions as Python numbers.",
+    ),
+    (
+        "output_padding is not supported for non-transposed",
+        "torch has no third derivative of a transposed convolution with output_padding.",
+        "",
+    ),
+)
+
+
+def missing_derivative(message: str) -> tuple[str, str] | None:
+    """The cause and the cure, if `message` is torch's refusal to differentiate an operation."""
+    for words, cause, cure in _MISSING:
+        if found := re.search(words, message):
+            return cause.format(*found.groups()), cure
+    return None
 
 
 def backward(failure: Failure) -> Diagnosis | None:
+    if lacking := missing_derivative(failure.message):
+        return Diagnosis(GradError, *lacking)
     if failure.function != "backward" or not failure.tensors:
         return None
     x = describe(failure.tensors[0])

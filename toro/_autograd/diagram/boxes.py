@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 from toro._compat.autograd import output_types
 from toro._core.backward_nodes import label_of, node_of, reachable
 from toro._core.dtypes import short_name
+from toro._core.messages import printable
 
 _MOST_SHAPES = 3
 
@@ -41,7 +42,8 @@ def read(root: torch.Tensor, named: list[tuple[str, torch.Tensor]]) -> tuple[lis
     position = {node: i for i, node in enumerate(order)}
     boxes = [_box(node, [position[after] for after in graph[node]]) for node in order]
     absent = []
-    for name, tensor in named:
+    for path, tensor in named:
+        name = printable(path)
         if not tensor.requires_grad:
             absent.append(f"{name} (not tracked)")
         elif (node := node_of(tensor)) in position:
@@ -75,4 +77,4 @@ def _box(node: Node, inputs: list[int]) -> Box:
     if name == "AccumulateGrad":
         return Box("leaf", "leaf", ", ".join(shapes))
     title = label_of(node) or re.sub(r"Backward\d*$", "", name)
-    return Box("operation", title, ", ".join(shapes), inputs=inputs)
+    return Box("operation", printable(title), ", ".join(shapes), inputs=inputs)

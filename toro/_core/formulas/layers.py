@@ -1,14 +1,26 @@
-"""Fused kernels written out in plain operations, which autograd differentiates rightly to any order.
-
-Each formula has the parameters of the torch function that it stands for, and trusts its arguments.
-"""
+"""Attention and the norms."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor as Raw
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# The choice of attention kernel is global, and two threads that overlap would not restore it.
+_CHOOSING_KERNEL = threading.RLock()
+
+
+def attention(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function of torch's that computes attention, and have it use torch's own formula."""
+    if torch.compiler.is_dynamo_compiling():
+        with sdpa_kernel(SDPBackend.MATH):
+            return kernel(*args, **kwargs)
+    with _CHOOSING_KERNEL, sdpa_kernel(SDPBackend.MATH):
+        return kernel(*args, **kwargs)
 
 
 def layer_norm(
@@ -25,7 +37,7 @@ def layer_norm(
 
 def channel_norm(input: Raw, weight: Raw | None, bias: Raw | None, eps: float, over_batch: bool) -> Raw:
     """Batch norm in training, or instance norm."""
-    axes = [0] * over_batch + list(range(2, input.dim()))
+    axes = ([0] if over_batch else []) + list(range(2, input.dim()))
     shape = [-1] + [1] * (input.dim() - 2)
     weight, bias = [None if each is None else each.reshape(shape) for each in (weight, bias)]
     return _affine(_standardized(input, axes, eps), weight, bias)
@@ -33,12 +45,17 @@ def channel_norm(input: Raw, weight: Raw | None, bias: Raw | None, eps: float, o
 
 def weight_norm(v: Raw, g: Raw, dim: int = 0) -> Raw:
     axes = [axis for axis in range(v.dim()) if dim == -1 or axis != dim % v.dim()]
-    squares = _wide(v).square()
-    return (v * (g * (squares.sum(axes, keepdim=True) if axes else squares).rsqrt())).to(v.dtype)
+    squares = wide(v).square()
+    return v * (g * (squares.sum(axes, keepdim=True) if axes else squares).rsqrt())
+
+
+def wide(x: Raw) -> Raw:
+    """The fused kernels accumulate in at least float32."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _standardized(x: Raw, axes: list[int], eps: float | Raw) -> Raw:
-    x = _wide(x)
+    x = wide(x)
     centered = x - x.mean(axes, keepdim=True)
     return centered * ((centered * centered).mean(axes, keepdim=True) + eps).rsqrt()
 
@@ -46,8 +63,3 @@ def _standardized(x: Raw, axes: list[int], eps: float | Raw) -> Raw:
 def _affine(x: Raw, weight: Raw | None, bias: Raw | None) -> Raw:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
-
-
-def _wide(x: Raw) -> Raw:
-    """The fused kernels accumulate in at least float32."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))

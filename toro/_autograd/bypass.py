@@ -1,0 +1,94 @@
+"""Noticing a function that calls a module itself, in place of the `apply` of `toro.functional`.
+
+Its gradient by the parameters that it was given is zero, which looks like a model that does not learn.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch.autograd import forward_ad
+
+from toro._compat.compiler import at_compile_time
+from toro._core.backward_nodes import graph_of, inputs_of, node_of
+from toro._core.errors import GradError, blend
+from toro._tensor.trees import Flat
+
+
+@dataclass
+class _Functional:
+    module: weakref.ref[torch.nn.Module]
+    names: Collection[str]
+    last_applied: int = -1
+
+
+_FUNCTIONALS: dict[int, _Functional] = {}
+_CLOCK = itertools.count()
+
+
+def register(module: torch.nn.Module, names: Collection[str]) -> int:
+    """Note that `module` has been made functional, for as long as it lives. Returns the key for `applied`."""
+    key = id(module)
+    _FUNCTIONALS[key] = _Functional(weakref.ref(module, lambda _: _FUNCTIONALS.pop(key, None)), names)
+    return key
+
+
+@at_compile_time
+def now() -> int:
+    return next(_CLOCK)
+
+
+@at_compile_time
+def applied(key: int) -> None:
+    _FUNCTIONALS[key].last_applied = now()
+
+
+def refuse_bypass(operation: str, params: Flat, outputs: list[torch.Tensor], start: int) -> None:
+    """Raise if `outputs`, computed since `start`, came from the module itself and not from `params`."""
+    if not any(x.requires_grad or forward_ad.unpack_dual(x).tangent is not None for x in outputs):
+        is_bypassed = _any_idle(tuple(params.paths), start)
+    else:
+        is_bypassed = not torch.compiler.is_dynamo_compiling() and _uses_own(params, outputs, start)
+    if is_bypassed:
+        raise blend(GradError, RuntimeError)(
+            f"{operation}: the function never calls apply, so the module does not run on the parameters to"
+            " differentiate by. Write apply(params, x) in place of model(x)."
+        )
+
+
+@at_compile_time
+def _any_idle(paths: tuple[str, ...], start: int) -> bool:
+    return bool(_idle(_names(paths), start))
+
+
+def _idle(names: set[str], start: int) -> list[_Functional]:
+    """The modules that have parameters of these names, unless one of them has been applied."""
+    found = [each for each in list(_FUNCTIONALS.values()) if not names.isdisjoint(each.names)]
+    return found if all(each.last_applied < start for each in found) else []
+
+
+def _names(paths: Collection[str]) -> set[str]:
+    """The parameters may be the argument, or an item of it."""
+    return {*paths, *(path.partition(".")[2] for path in paths)}
+
+
+def _uses_own(params: Flat, outputs: list[torch.Tensor], start: int) -> bool:
+    """With a term such as weight decay, the outputs do depend on `params`, but also on the module's own."""
+    plain = [torch.func.debug_unwrap(x) for x in outputs]
+    if not any(x.requires_grad for x in plain) or not _FUNCTIONALS:
+        return False
+    names = _names(params.paths)
+    modules = [module for each in _idle(names, start) if (module := each.module()) is not None]
+    if not modules:
+        return False
+    own = {
+        node_of(p) for m in modules for name, p in m.named_parameters() if name in names and p.requires_grad
+    }
+    # The variables may be computed from the module's parameters, as in meta-learning.
+    given = {node_of(x) for x in map(torch.func.debug_unwrap, params.tensors) if x.requires_grad}
+    graph = graph_of(plain, lambda node: [] if node in given else inputs_of(node))
+    return not (own - given).isdisjoint(graph)

@@ -1,0 +1,156 @@
+"""A call of the user's function, as torch.func must see it: flat lists of plain tensors, in and out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from toro._autograd import bypass
+from toro._autograd.exact.kernels import ExactKernels
+from toro._autograd.exact.opaque import forbid_once_differentiable
+from toro._autograd.torch_func import Function, checked_loss, is_differentiable
+from toro._compat.autograd import running_derivatives
+from toro._compat.fused_nodes import repair
+from toro._core.backward_nodes import graph_of
+from toro._core.errors import DTypeError, GradError, ToroError, blend
+from toro._core.messages import printable
+from toro._explain import describe
+from toro._tensor.base import wrap
+from toro._tensor.trees import Flat, leaves, sketch
+
+Tensors = list[torch.Tensor]
+
+
+class Call:
+    """`f(*args, **kwargs)`, to be differentiated by the arguments that `argnums` names.
+
+    torch.func lets a function write only to its own arguments, so it gets the `fixed` tensors too.
+    """
+
+    output: Flat
+    aux: Flat
+
+    def __init__(
+        self,
+        operation: str,
+        f: Function,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        argnums: int | tuple[int, ...],
+        has_aux: bool,
+    ) -> None:
+        self.operation, self.f, self.has_aux = operation, f, has_aux
+        self.kwargs = wrap(kwargs) if kwargs else kwargs
+        self.is_single = isinstance(argnums, int)
+        self.positions = _positions((argnums,) if isinstance(argnums, int) else argnums, len(args), operation)
+        varied = tuple([args[i] for i in self.positions])
+        self.varied = Flat(varied[0] if self.is_single else varied)
+        if (
+            self.varied.others
+            or not self.varied.tensors
+            or not all(map(is_differentiable, self.varied.tensors))
+        ):
+            _refuse_arguments(operation, args, self.positions)
+        self.fixed = Flat([arg for i, arg in enumerate(args) if i not in self.positions], integers=True)
+        self.arguments = self.varied.tensors, self.fixed.tensors
+        self._is_prepared = False
+
+    def loss(self, variables: Tensors, fixed: Tensors) -> tuple[torch.Tensor, Tensors]:
+        """The one number that `f` returns, and the tensors of its aux."""
+        output, aux = self._evaluate(variables, fixed)
+        loss = checked_loss(output, self.operation)
+        self._finish([loss])
+        return loss, aux
+
+    def outputs(self, variables: Tensors, fixed: Tensors) -> tuple[Tensors, Tensors]:
+        """The tensors that `f` returns, and those of its aux."""
+        output, aux = self._evaluate(variables, fixed)
+        self.output = Flat(output)
+        if self.output.others or not self.output.tensors:
+            wrong = self.output.others[0] if self.output.others else output
+            raise self._refusal(
+                f"the function must return a tensor or a tree of them, but gave {sketch(wrong)}."
+            )
+        self._finish(self.output.tensors)
+        return self.output.tensors, aux
+
+    def with_aux(self, result: Any, aux: Tensors) -> Any:
+        return (result, self.aux.fill(aux)) if self.has_aux else result
+
+    def prepare_to_differentiate_again(self) -> None:
+        """Have the backward pass give gradients whose own derivatives are right, or raise."""
+        if not self._is_prepared:
+            self._is_prepared = True
+            graph = graph_of(self._results)
+            repair(graph)
+            forbid_once_differentiable(graph, self._results)
+
+    def _evaluate(self, variables: Tensors, fixed: Tensors) -> tuple[Any, Tensors]:
+        varied = self.varied.fill(variables)
+        args = list(self.fixed.fill(fixed))
+        placed = zip(self.positions, (varied,) if self.is_single else varied, strict=True)
+        for position, arg in sorted(placed, key=lambda pair: pair[0]):
+            args.insert(position, arg)
+        self._start = bypass.now()
+        reverse, forward = running_derivatives()
+        if forward or reverse > 1:
+            with ExactKernels():
+                result = self.f(*args, **self.kwargs)
+        elif torch.compiler.is_dynamo_compiling():
+            # Compiled code takes no hooks, and allows one backward pass, which only these get wrong.
+            with ExactKernels(("_weight_norm", "det", "linalg_det")):
+                result = self.f(*args, **self.kwargs)
+        else:
+            # One reverse pass stays on the fused kernels. If it turns out to be tracked, its graph is repaired.
+            result = self.f(*args, **self.kwargs)
+        if not self.has_aux:
+            return result, []
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise self._refusal(
+                f"with has_aux=True, the function must return (output, aux), not {sketch(result)}."
+            )
+        self.aux = Flat(result[1], integers=True)
+        return result[0], self.aux.tensors
+
+    def _finish(self, results: Tensors) -> None:
+        bypass.refuse_bypass(self.operation, self.varied, results, self._start)
+        if not torch.compiler.is_dynamo_compiling():
+            self._results = results
+            if sum(running_derivatives()) > 1 or any(
+                torch.func.debug_unwrap(x).requires_grad for x in results
+            ):
+                self.prepare_to_differentiate_again()
+
+    def _refusal(self, message: str) -> GradError:
+        return blend(GradError, RuntimeError)(f"{self.operation}: {message}")
+
+
+def _positions(argnums: tuple[int, ...], count: int, operation: str) -> list[int]:
+    for number in argnums:
+        if not -count <= number < count:
+            raise blend(ToroError, RuntimeError)(
+                f"{operation}: argnums names argument {number}, but the call has only {count} positional."
+            )
+    positions = [number % count for number in argnums]
+    if len(set(positions)) < len(positions):
+        raise blend(ToroError, RuntimeError)(f"{operation}: argnums, {argnums}, names an argument twice.")
+    return positions
+
+
+def _refuse_arguments(operation: str, args: tuple[Any, ...], positions: list[int]) -> None:
+    for i in positions:
+        flat = Flat(args[i], f"argument {i}")
+        for path, tensor in zip(flat.paths, flat.tensors, strict=True):
+            if not is_differentiable(tensor):
+                raise blend(DTypeError, RuntimeError)(
+                    f"{operation}: {printable(path)} is {describe(tensor)}, and only floating-point and complex"
+                    " tensors have gradients. Convert it with .float(), or choose another argument."
+                )
+        for path, leaf in leaves(args[i], f"argument {i}"):
+            if flat.others and leaf is flat.others[0]:
+                cure = " Use toro.functional(module)." if isinstance(leaf, torch.nn.Module) else ""
+                raise blend(GradError, ValueError, TypeError)(
+                    f"{operation}: {printable(path)} is {sketch(leaf)}, not a tensor or a tree of tensors.{cure}"
+                )
+    raise blend(GradError, ValueError)(f"{operation}: there is no floating-point tensor to differentiate by.")

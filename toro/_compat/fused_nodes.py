@@ -1,0 +1,132 @@
+"""Mending the backward nodes of fused kernels, in a graph that exists already.
+
+These nodes keep their statistics as constants. A gradient that they give has the right value, but wrong
+derivatives or none. A hook computes it again from the node's inputs, by a formula in plain operations.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
+
+from toro._compat.autograd import in_transform
+from toro._compat.missing import needs_torch
+from toro._core.backward_nodes import graph_of
+from toro._core.errors import GradError, blend
+from toro._core.formulas import layers, linalg, scalars
+
+Gradients = Sequence[torch.Tensor | None]
+# A function, and its tensors in the order of the node's gradients.
+Formula = tuple[Callable[..., Any], Gradients]
+
+
+@needs_torch("A higher derivative of a fused kernel")
+def repair(nodes: Iterable[Node]) -> list[RemovableHandle]:
+    """Put a hook on each faulty one of `nodes`."""
+    # Read now, since a checkpoint hands out each saved tensor only once in a backward pass.
+    found = [(node, read(node)) for node in nodes if (read := _READERS.get(type(node).__name__))]
+    return [
+        node.register_hook(functools.partial(_recomputed, *formula)) for node, formula in found if formula
+    ]
+
+
+@contextlib.contextmanager
+def repaired(output: torch.Tensor) -> Iterator[None]:
+    """For a backward pass from `output` with `create_graph`."""
+    with contextlib.ExitStack() as hooks:
+        for handle in repair(graph_of([output])):
+            hooks.enter_context(handle)
+        yield
+
+
+def _recomputed(
+    f: Callable[..., Any], inputs: Gradients, fused: Gradients, incoming: Gradients
+) -> Gradients | None:
+    wanted = {i: x for i, x in enumerate(inputs) if x is not None and fused[i] is not None}
+    if not torch.is_grad_enabled() or not wanted or incoming[0] is None:
+        return None
+
+    def varied(*tensors: torch.Tensor) -> Any:
+        given = dict(zip(wanted, tensors, strict=True))
+        return f(*[given.get(i, x) for i, x in enumerate(inputs)])
+
+    if in_transform():
+        output, pull, *_ = torch.func.vjp(varied, *wanted.values())
+        found = pull(incoming[0].to(output.dtype))
+    else:
+        # torch.func does not run inside a checkpoint. Views keep apart inputs that depend on each other.
+        views = [x.view_as(x).requires_grad_() for x in wanted.values()]
+        found = torch.autograd.grad(varied(*views), views, incoming[0], create_graph=True)
+    exact = {i: gradient.to(fused[i]) for i, gradient in zip(wanted, found, strict=True)}
+    return tuple(exact.get(i, gradient) for i, gradient in enumerate(fused))
+
+
+def _layer_norm(node: Any) -> Formula:
+    x, shape = node._saved_input, node._saved_normalized_shape
+    # The node does not keep eps, but it follows from the saved 1 / sqrt(variance + eps).
+    variance = layers.wide(x.detach()).var(list(range(-len(shape), 0)), correction=0, keepdim=True)
+    eps = layers.wide(node._saved_result2.detach()).pow(-2) - variance
+    inputs = x, node._saved_weight, node._saved_bias
+    return lambda x, weight, bias: layers.layer_norm(x, shape, weight, bias, eps), inputs
+
+
+def _batch_norm(node: Any) -> Formula | None:
+    if not getattr(node, "_saved_training", True):
+        return None
+    x, eps = node._saved_input, node._saved_eps if hasattr(node, "_saved_eps") else node._saved_epsilon
+    inputs = x, node._saved_weight, x.new_zeros(x.shape[1])
+    return lambda x, weight, bias: layers.channel_norm(x, weight, bias, eps, True), inputs
+
+
+def _weight_norm(node: Any) -> Formula:
+    return functools.partial(layers.weight_norm, dim=node._saved_dim), (node._saved_v, node._saved_g)
+
+
+def _logcumsumexp(node: Any) -> Formula:
+    x = node._saved_self
+    # A negative axis is saved as an unsigned number.
+    dim = node._saved_dim - 2**64 if node._saved_dim >= 2**63 else node._saved_dim
+    return functools.partial(scalars.logcumsumexp, dim=dim), (x,)
+
+
+def _attention(node: Any) -> Formula:
+    if node._saved_dropout_p:
+        raise blend(GradError, RuntimeError)(
+            "Fused attention with dropout has no second derivative. Compute the loss inside"
+            " `with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):`."
+        )
+    query, key, value = node._saved_query, node._saved_key, node._saved_value
+    mask = getattr(node, "_saved_attn_mask", getattr(node, "_saved_attn_bias", None))
+    options = {
+        "is_causal": node._saved_is_causal,
+        "scale": node._saved_scale,
+        "enable_gqa": query.shape[1] != key.shape[1],
+    }
+    attend = functools.partial(layers.attention, F.scaled_dot_product_attention, **options)
+    if len(node.next_functions) == 3:
+        return functools.partial(attend, attn_mask=mask), (query, key, value)
+    return attend, (query, key, value, mask)
+
+
+_READERS: dict[str, Callable[[Any], Formula | None]] = {
+    "NativeLayerNormBackward0": _layer_norm,
+    **{f"{kind}BatchNormBackward0": _batch_norm for kind in ("Native", "Cudnn", "Miopen")},
+    "NativeBatchNormLegitBackward0": _batch_norm,
+    "BatchNormWithUpdateBackward0": _batch_norm,
+    "WeightNormInterfaceBackward0": _weight_norm,
+    "LinalgDetBackward0": lambda node: (linalg.det, (node._saved_A,)),
+    "LogcumsumexpBackward0": _logcumsumexp,
+    "SincBackward0": lambda node: (scalars.sinc, (node._saved_self,)),
+    "SpecialI1Backward0": lambda node: (scalars.i1, (node._saved_self,)),
+    **{
+        f"ScaledDotProduct{kind}Backward0": _attention
+        for kind in ("FlashAttentionForCpu", "FlashAttention", "EfficientAttention", "CudnnAttention")
+    },
+}

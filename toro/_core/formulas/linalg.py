@@ -1,0 +1,105 @@
+"""Linear algebra. torch's kernels keep a factorization as a constant."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor as Raw
+
+from toro._core.formulas.scalars import prod
+
+
+def det(A: Raw) -> Raw:
+    """Right at singular matrices and at repeated singular values too, where torch gives zeros and NaN.
+
+    Constant rotations make `A` diagonal at this point. Its three smallest directions then go to a
+    polynomial, which divides by nothing.
+    """
+    lead = A.shape[-1] - 3
+    if lead <= 0:
+        return _small_det(A)
+    u, sizes, vh = torch.linalg.svd(A.detach())
+    # With more than three zeros, the first three derivatives vanish, and any tiny pivot says so.
+    pivots = sizes[..., :lead].masked_fill(sizes[..., :lead] == 0, torch.finfo(sizes.dtype).eps)
+    b = torch.cat([pivots, sizes[..., lead:]], -1).diag_embed() + u.mH @ (A - A.detach()) @ vh.mH
+    lu, order, _ = torch.linalg.lu_factor_ex(b[..., :lead, :lead])
+    rest = b[..., lead:, lead:] - b[..., lead:, :lead] @ torch.linalg.lu_solve(
+        lu, order, b[..., :lead, lead:]
+    )
+    return torch.linalg.det(u @ vh).sgn() * prod(lu.diagonal(0, -2, -1), -1) * _small_det(rest)  # type: ignore[no-any-return]
+
+
+def _small_det(a: Raw) -> Raw:
+    if a.shape[-1] == 3:
+        first, second, third = a.unbind(-2)
+        return (torch.linalg.cross(first, second) * third).sum(-1)  # type: ignore[no-any-return]
+    if a.shape[-1] == 2:
+        return a[..., 0, 0] * a[..., 1, 1] - a[..., 0, 1] * a[..., 1, 0]
+    return a.flatten(-2).prod(-1)
+
+
+def slogdet(A: Raw) -> tuple[Raw, Raw]:
+    lu, order, _ = torch.linalg.lu_factor_ex(A)
+    pivots = lu.diagonal(0, -2, -1)
+    swaps = (order != torch.arange(1, A.shape[-1] + 1, device=A.device)).sum(-1)
+    phases = pivots.sgn() if A.is_complex() else pivots.detach().sign()
+    return prod(phases, -1) * (1 - 2 * (swaps % 2)), pivots.abs().log().sum(-1)
+
+
+def logdet(input: Raw) -> Raw:
+    sign, size = slogdet(input)
+    return size + sign.log()
+
+
+def solve(A: Raw, B: Raw, *, left: bool = True, check_errors: bool = False) -> Raw:
+    is_vector = B.dim() == 1 or B.shape == A.shape[:-1]
+    lu, order, _ = torch.linalg.lu_factor_ex(A)
+    x: Raw = torch.linalg.lu_solve(lu, order, B.unsqueeze(-1) if is_vector else B, left=left)
+    return x.squeeze(-1) if is_vector else x
+
+
+def tensorsolve(A: Raw, B: Raw, dims: Sequence[int] | None = None) -> Raw:
+    moved = A.movedim(tuple(dims), tuple(range(-len(dims), 0))) if dims else A
+    return solve(moved.reshape(B.numel(), -1), B.flatten()).reshape(moved.shape[B.dim() :])
+
+
+def cholesky_inverse(input: Raw, upper: bool = False) -> Raw:
+    eye = torch.eye(input.shape[-1], dtype=input.dtype, device=input.device)
+    inverse: Raw = torch.linalg.solve_triangular(input.mH if upper else input, eye, upper=False)
+    return inverse.mH @ inverse
+
+
+def householder_product(input: Raw, tau: Raw) -> Raw:
+    eye = torch.eye(*input.shape[-2:], dtype=input.dtype, device=input.device)
+    vectors, product = input.tril(-1) + eye, eye.expand_as(input)
+    for i in reversed(range(tau.shape[-1])):
+        v = vectors[..., i : i + 1]
+        product = product - tau[..., i, None, None] * v @ (v.mH @ product)
+    return product
+
+
+def eig(input: Raw) -> tuple[Raw, Raw]:
+    values, vectors = torch.linalg.eig(input.detach())
+    return _refined(values, vectors, (input - input.detach()).to(values.dtype))
+
+
+def eigh(input: Raw, UPLO: str = "L") -> tuple[Raw, Raw]:
+    values, vectors = torch.linalg.eigh(input.detach(), UPLO)
+    change = input - input.detach()
+    values, vectors = _refined(values, vectors, (change + change.mH) / 2)
+    return values.real, vectors
+
+
+def _refined(values: Raw, vectors: Raw, change: Raw) -> tuple[Raw, Raw]:
+    """Newton's method for the eigenpairs after `change`, which is zero but has derivatives.
+
+    Each step doubles the number of derivatives that are right, and three give seven.
+    """
+    b = values.diag_embed() + torch.linalg.inv(vectors) @ change @ vectors
+    eye = torch.eye(b.shape[-1], dtype=b.dtype, device=b.device)
+    for _ in range(3):
+        diagonal = b.diagonal(0, -2, -1)
+        step = eye + b * (1 - eye) / (diagonal.unsqueeze(-2) - diagonal.unsqueeze(-1) + eye)
+        b, vectors = torch.linalg.inv(step) @ b @ step, vectors @ step
+    return b.diagonal(0, -2, -1), vectors * (vectors * vectors.conj()).real.sum(-2, keepdim=True).rsqrt()
