@@ -1,0 +1,1 @@
+"""Second derivatives of losses and of functions, without their matrices."""
