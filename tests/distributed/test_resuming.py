@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import toro
 from tests.distributed.ranks import launch, on_ranks
-from tests.distributed.training import collected, set_up, snapshot, train
+from tests.distributed.training import collected, set_up, snapshot, spread, train
 from tests.storage.support import same
 from toro import FormatError, Tensor, ToroError
 
@@ -215,3 +215,38 @@ def test_plain_files_take_whole_tensors_and_fill_distributed_ones(tmp_path):
     toro.load_into({"w": weight}, {"w": WHOLE + 1})
     with pytest.raises(RuntimeError, match=r"in.?place"):
         loss.backward()
+
+
+def _accumulate(calls, model, optimizer, scheduler, noise):
+    for _ in range(calls):
+        x = spread(Tensor(torch.randn(12, 4, dtype=torch.float64)), 0)
+        y = x.linear(model["rows"], model["bias"]).tanh().linear(model["columns"]) * model["scale"]
+        y.sqr().mean_all().minimize(optimizer, clip=0.5, scheduler=scheduler, accumulate=3)
+    return collected(model), torch.rand(2, generator=noise)
+
+
+def _run_in_a_folder(folder):
+    rank = dist.get_rank()
+    run = set_up(1) | {"noise": torch.Generator().manual_seed(rank)}
+    runs = toro.Checkpoints(folder, keep=1, background=True)
+    for step in (2, 4):
+        _accumulate(2, **run)
+        runs.save(step, **run)
+    # The frame, a shard of each rank, and the index.
+    assert [path.name[:13] for path in folder.iterdir()] == ["step-00000004"] * 4
+    expected = _accumulate(2, **run)
+    fresh = set_up(2) | {"noise": torch.Generator()}
+    assert runs.resume(**fresh) == {"step": 4}
+    assert_close(_accumulate(2, **fresh), expected, rtol=0, atol=1e-12)
+    with pytest.raises(ToroError, match="cannot save step 3"):
+        runs.save(3, **run)
+    toro.save(expected[0], folder.parent / "expected.pt")
+
+
+def test_a_folder_resumes_an_accumulation_and_each_ranks_own_generator(tmp_path):
+    launch(2, _run_in_a_folder, tmp_path / "runs")
+    run, runs = set_up(3), toro.Checkpoints(tmp_path / "runs")
+    with pytest.raises(ToroError, match="each of 2 ranks saved its own noise, which cannot resume on 1"):
+        runs.resume(**run, noise=torch.Generator())
+    runs.resume(**run)
+    assert_close(_accumulate(2, **run, noise=None)[0], torch.load(tmp_path / "expected.pt"), rtol=0, atol=1e-12)

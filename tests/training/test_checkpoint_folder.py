@@ -1,0 +1,237 @@
+"""`toro.Checkpoints`: what stays in the folder, what resumes, and saving in the background."""
+
+import errno
+import math
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import toro
+from tests.storage.support import flip_inside, listing, lowered_limit, same
+from toro import Checkpoints, FormatError, Tensor, ToroError
+from toro._training.checkpoints.saving import Contents
+
+
+def weights(value):
+    return {"w": Tensor(torch.arange(8.0) + value)}
+
+
+def fill(runs, metrics):
+    for step, metric in metrics.items():
+        runs.save(step, metric, model=weights(step), note=f"at {step}")
+    runs.wait()
+
+
+def steps_in(folder):
+    return sorted(int(path.stem.removeprefix("step-")) for path in folder.glob("step-*.pt"))
+
+
+def test_an_empty_folder_resumes_nothing_and_is_not_made(tmp_path):
+    runs = Checkpoints(tmp_path / "a", best="min")
+    assert (runs.resume(model=weights(0)), runs.latest, runs.best, listing(tmp_path)) == ({}, None, None, [])
+    with pytest.raises(FileNotFoundError, match="no checkpoint of step 2"):
+        runs.resume(step=2)
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(("best", "kept"), [(None, None), ("min", 2), ("max", 9)])
+def test_the_newest_and_the_best_stay_across_restarts(tmp_path, best, kept, background):
+    metrics = {0: math.nan, 2: Tensor(1.0).with_grad(), 3: 1, 9: torch.tensor([5.0]), 10: None, 11: 3, 100: math.nan}
+    for step, metric in metrics.items():
+        fill(Checkpoints(tmp_path, keep=2, best=best, background=background), {step: metric})
+    assert steps_in(tmp_path) == [*([kept] if best else []), 11, 100]
+    runs, model = Checkpoints(tmp_path, best=best), weights(0)
+    assert runs.resume(model=model) == {"note": "at 100", "step": 100}
+    assert same(model, weights(100))
+    assert runs.latest == tmp_path / "step-00000100.pt"
+    assert (runs.best and toro.load_checkpoint(runs.best)["step"]) == kept
+
+
+def test_nan_is_never_best_and_none_keeps_all(tmp_path):
+    runs = Checkpoints(tmp_path, keep=None, best="max")
+    fill(runs, dict.fromkeys(range(5), math.nan))
+    assert (runs.best, steps_in(tmp_path)) == (None, [0, 1, 2, 3, 4])
+
+
+def test_other_files_are_neither_deleted_nor_replaced_nor_resumed(tmp_path):
+    runs = Checkpoints(tmp_path, keep=1)
+    fill(runs, {1: None})
+    for name in ("best.pt", "step-1.pt", "step-00000007.pt"):
+        shutil.copy(runs.latest, tmp_path / name)
+    toro.save_checkpoint(tmp_path / "step-00000002.pt", step=2)
+    (tmp_path / "step-00000000.pt").write_text("notes")
+    (tmp_path / "step-00000008.pt").mkdir()
+    others = set(listing(tmp_path)) - {"step-00000001.pt"}
+    with pytest.raises(FileExistsError, match="did not write this file"):
+        runs.save(2)
+    fill(runs, {3: None, 4: None})
+    assert set(listing(tmp_path)) == {*others, "step-00000004.pt"}
+    assert runs.resume()["step"] == 4
+
+
+def test_a_failed_save_deletes_nothing(tmp_path):
+    runs = Checkpoints(tmp_path, keep=1)
+    fill(runs, {1: None})
+    with lowered_limit("RLIMIT_FSIZE", 50_000), pytest.raises(OSError, match="step-00000002"):
+        runs.save(2, model={"w": torch.zeros(100_000)})
+    assert listing(tmp_path) == ["step-00000001.pt"]
+
+
+def test_going_back_takes_a_resume_and_sets_the_later_ones_aside(tmp_path):
+    fill(Checkpoints(tmp_path, keep=None), {1: 9, 2: 8, 3: 0, 4: 7})
+    runs = Checkpoints(tmp_path, best="min")
+    for resume in (lambda: None, runs.resume, lambda: runs.resume(step=3)):
+        resume()
+        with pytest.raises(ToroError, match=r"cannot save step 2.*resume\(step=n"):
+            runs.save(2)
+    assert runs.resume(step=2)["step"] == 2
+    assert steps_in(tmp_path) == [1, 2, 3, 4]
+    runs.save(3, 5, note="again")
+    assert (steps_in(tmp_path), steps_in(tmp_path / "set-aside-1")) == ([1, 2, 3], [3, 4])
+    assert toro.load_checkpoint(runs.best)["note"] == "again"
+    with pytest.raises(ToroError, match="cannot save step 2"):
+        runs.save(2)
+    runs.save(3, note="once more")
+    runs.resume(step=1)
+    runs.save(10)
+    assert (steps_in(tmp_path), steps_in(tmp_path / "set-aside-2")) == ([1, 10], [2, 3])
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda path: os.truncate(path, 100), lambda path: flip_inside(path, weights(3)["w"].raw)]
+)
+def test_a_damaged_newest_one_names_the_one_before(tmp_path, damage):
+    runs, model = Checkpoints(tmp_path), weights(0)
+    fill(runs, {1: None, 2: None, 3: None})
+    damage(runs.latest)
+    with pytest.raises(FormatError, match=r"(?s)step-00000003.*before it is .*step-00000002.*resume\(step=2"):
+        runs.resume(model=model)
+    assert same(model, weights(0))
+    runs.resume(step=2, model=model)
+    assert same(model, weights(2))
+    fill(runs, {3: None})
+    assert (runs.resume(model=model)["step"], steps_in(tmp_path / "set-aside-1")) == (3, [3])
+    with pytest.raises(FormatError, match="has no ema state") as caught:
+        runs.resume(ema=nn.Linear(1, 1))
+    assert "before it" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda path: Checkpoints(path, keep=0), "keep is a whole number, 1 or more"),
+        (lambda path: Checkpoints(path, best="loss"), '"min", "max"'),
+        (lambda path: Checkpoints("s3://bucket/run"), "not a local folder"),
+        (lambda path: Checkpoints(path).save(1.5), "step is a whole number"),
+        (lambda path: Checkpoints(path).save(-1), "0 or more"),
+        (lambda path: Checkpoints(path).save(1, "low"), "metric is one number"),
+        (lambda path: Checkpoints(path).save(1, Tensor([1.0, 2.0])), "2"),
+        (lambda path: Checkpoints(path).resume(lr=0.1), "lr= is of type float"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, mistake, words):
+    with pytest.raises(ToroError, match=words):
+        mistake(tmp_path)
+    assert listing(tmp_path) == []
+
+
+def test_training_on_does_not_change_a_background_save(tmp_path, monkeypatch, device):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).to(device)
+    model[1].weight = model[0].weight
+    optimizer, losses = torch.optim.Adam(model.parameters()), []
+
+    def train():
+        for _ in range(3):
+            loss = Tensor.randn(2, device=device).through(model).sum().minimize(optimizer, accumulate=2)
+            losses.append(loss.item())
+
+    train()
+    state = {"model": model, "optimizer": optimizer, "losses": losses}
+    expected = toro.load(Checkpoints(tmp_path / "now").save(1, **state))
+    go, write = threading.Event(), Contents.write
+    monkeypatch.setattr(Contents, "write", lambda *args: go.wait(60) and write(*args))
+    monkeypatch.chdir(tmp_path)
+    runs = Checkpoints("later", background=True)
+    path = runs.save(1, **state)
+    monkeypatch.chdir(tmp_path / "now")
+    train()
+    assert not path.exists()
+    go.set()
+    assert same(toro.load(runs.latest), expected)
+    assert toro.inspect(tmp_path / "later").tensors["model.1.weight"].tied_to == "model.0.weight"
+
+
+@pytest.mark.parametrize("notice", [Checkpoints.wait, lambda runs: runs.save(3), Checkpoints.resume])
+def test_a_failure_in_the_background_is_raised_once(tmp_path, notice):
+    runs = Checkpoints(tmp_path, keep=1, background=True)
+    fill(runs, {1: None})
+    with lowered_limit("RLIMIT_FSIZE", 50_000):
+        runs.save(2, model={"w": torch.zeros(100_000)})
+        assert runs.latest.name == "step-00000001.pt"
+    with pytest.raises(OSError, match="step-00000002") as caught:
+        notice(runs)
+    assert caught.value.errno == errno.EFBIG
+    runs.save(2, lock=threading.Lock())
+    with pytest.raises(FormatError, match="'lock'"):
+        runs.wait()
+    fill(runs, {3: None})
+    assert listing(tmp_path) == ["step-00000003.pt"]
+
+
+AT_EXIT = """
+import sys, threading, torch, toro
+from toro._training.checkpoints.saving import Contents
+write = Contents.write
+Contents.write = lambda *args: (threading.main_thread().join(), write(*args))
+toro.Checkpoints(sys.argv[1], background=True).save(1, model={"w": torch.ones(3_000_000)})
+toro.Checkpoints(sys.argv[1], background=True).save(2, hook=print)
+"""
+
+
+@pytest.mark.slow
+def test_python_finishes_a_save_before_it_exits_and_shows_a_failure(tmp_path):
+    root = pathlib.Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", AT_EXIT, tmp_path], cwd=root, capture_output=True, text=True)
+    assert "FormatError: cannot save" in done.stderr and "step-00000002" in done.stderr
+    assert toro.load(tmp_path)["model"]["w"].sum().item() == 3_000_000
+
+
+class Block(toro.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up = Tensor.randn(4 * width, width).mul(0.02).with_grad()
+        self.scale = Tensor.ones(width)
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        return x.residual(lambda h: h.layer_norm().linear(self.up).gelu().through(self.down) * self.scale)
+
+
+def test_a_run_that_is_stopped_twice_ends_as_one_that_never_was(tmp_path):
+    images, labels = Tensor.randn(20, 4), Tensor.randint(0, 4, [20])
+
+    def run(folder, epochs, seed):
+        torch.manual_seed(seed)
+        model = Block(4)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=20)
+        data = toro.batches((images, labels), 8, shuffle=True, seed=0)
+        runs = Checkpoints(folder, keep=3, best="min")
+        state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": data}
+        for epoch in range(runs.resume(**state).get("step", 0), epochs):
+            for x, y in data:
+                model(x).cross_entropy(y).minimize(optimizer, clip=1.0, scheduler=scheduler, accumulate=2)
+            runs.save(epoch + 1, metric=model(images).cross_entropy(labels), **state)
+        return model.state_dict()
+
+    for epochs, seed in [(1, 0), (4, 1)]:
+        run(tmp_path / "stopped", epochs, seed)
+    assert same(run(tmp_path / "stopped", 6, 2), run(tmp_path / "whole", 6, 0))
+    assert listing(tmp_path / "stopped") == listing(tmp_path / "whole")
