@@ -20,6 +20,7 @@ from toro._storage.reading import check_tree
 from toro._storage.saving import parse_size
 from toro._storage.sources import open_source
 from toro._weights.diff import compare
+from toro._weights.dotted import by_name
 from toro._weights.inventory import as_json, take_inventory
 from toro._weights.merging import average, convert
 
@@ -64,7 +65,7 @@ def _diff(arguments: argparse.Namespace) -> int:
         open_source(arguments.base, variant=arguments.variant) as base,
         open_source(arguments.other, variant=arguments.variant) as other,
     ):
-        found = compare(base.tree, other.tree, base.name, other.name)
+        found = compare(by_name(base.tree), by_name(other.tree), base.name, other.name)
     shown = found.sorted() if arguments.sort else found
     folds = not arguments.all and sys.stdout.isatty() and len(found) + len(found.not_compared) > SCREEN
     print(f"{shown!r}\n--all lists every name." if folds else shown.text())

@@ -185,10 +185,9 @@ def test_equal_but_separate_variables_each_get_their_gradient():
     assert (x.grad.item(), a.grad.item(), b.grad.item()) == (5, 2, 3)
 
 
-def test_results_have_graphs_of_their_own():
-    weights = Weights(
-        a=torch.ones(1, requires_grad=True), b=torch.ones(1, requires_grad=True), c=torch.ones(1)
-    )
+@pytest.mark.parametrize("order", ["abc", "cab"])
+def test_results_have_graphs_of_their_own(order):
+    weights = Weights({name: torch.ones(1, requires_grad=name != "c") for name in order})
     squares = weights * weights
     squares["a"].sum().backward()
     squares["b"].sum().backward()

@@ -6,20 +6,22 @@ from typing import Any
 
 import torch
 
+from toro._compat.autograd import in_transform
 
-def for_each(name: str, *operands: Any) -> list[torch.Tensor] | None:
-    """The operation `name` on lists of tensors and numbers, or `None` if it must go a tensor at a time.
+
+def for_each(name: str, tensors: list[torch.Tensor], *more: Any) -> list[torch.Tensor] | None:
+    """The operation `name` on a list of tensors and `more`, or `None` if it must go a tensor at a time.
 
     Tracked tensors must: one backward node would serve all results, so that a backward pass through one
     would free the graph of the others. Transforms have no rules for these kernels.
     """
+    if not tensors or torch.compiler.is_dynamo_compiling() or in_transform():
+        return None
+    if torch.is_grad_enabled() and tensors[0].requires_grad:
+        return None
     try:
-        if (
-            torch.compiler.is_dynamo_compiling()
-            or torch._C._are_functorch_transforms_active()
-            or (torch.is_grad_enabled() and torch._C._any_requires_grad(*operands))
-        ):
-            return None
-        return getattr(torch, f"_foreach_{name}")(*operands)  # type: ignore[no-any-return]
+        results: list[torch.Tensor] = getattr(torch, f"_foreach_{name}")(tensors, *more)
     except (AttributeError, RuntimeError, TypeError):  # a tensor at a time, an error can name its tensor
         return None
+    # If any operand is tracked, so is every result. Asking each operand would cost a tenth of the time.
+    return None if results[0].requires_grad else results

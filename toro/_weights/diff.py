@@ -23,8 +23,8 @@ from toro._storage.archive import Stored, Unreadable
 from toro._storage.placeholders import Placeholder
 from toro._storage.reading import read_tree
 from toro._weights.comparing import gap_between, same_values
-from toro._weights.dotted import by_name, is_tensor
-from toro._weights.pairing import is_float, with_tied_names
+from toro._weights.dotted import is_tensor
+from toro._weights.pairing import Named, is_float
 from toro._weights.showing import brief
 
 
@@ -171,17 +171,13 @@ def _percent(share: float) -> str:
     return f"{100 * share:,.0f}%" if 1 <= share < 1e4 else f"{100 * share:.3g}%"
 
 
-def compare(base: Any, other: Any, base_label: str, other_label: str) -> Diff:
-    """Compare two trees of tensors. Those that are still in files are read a pair at a time."""
-    ours, theirs = by_name(base), by_name(other)
-    tensors = [{name: leaf for name, leaf in side.items() if is_tensor(leaf)} for side in (ours, theirs)]
-    names = list(ours | theirs)
-    ours, theirs = with_tied_names(*tensors) | ours, with_tied_names(*tensors[::-1]) | theirs
+def compare(ours: Named, theirs: Named, base_label: str, other_label: str) -> Diff:
+    """Compare the entries of a base with those of another. Tensors in files are read a pair at a time."""
     entries: dict[str, Change] = {}
     measured: dict[tuple[int, int], Change] = {}
-    total = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in set(tensors[0].values()))
+    total = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in set(filter(is_tensor, ours.values())))
     with Progress("Comparing", base_label, total) as progress:
-        for name in names:
+        for name in ours | theirs:
             if name not in ours or name not in theirs:
                 entries[name] = Change("changed", f"only in {base_label if name in ours else other_label}")
                 continue

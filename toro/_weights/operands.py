@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -21,7 +20,6 @@ from toro._weights.dotted import map_named, tensors_by_name
 from toro._weights.pairing import is_float, pair
 
 Kind = TypeVar("Kind", bound=Tying)
-_SHAPE, _DTYPE = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
 class Operands(Generic[Kind]):
@@ -65,11 +63,11 @@ class Operands(Generic[Kind]):
         """The first operand, with `tensors` for its floating-point ones."""
         if self._names is not None:
             return self.holding(wrap(list(tensors)))
-        made = refilled(self._first, self._first)
+        made = dict(self._first)
         for name, raw in zip(self._first, tensors, strict=True):
             made[name] = tensor = new(Tensor)
             tensor.raw = raw
-        return made
+        return refilled(self._first, made)
 
     def holding(self, values: Sequence[Any]) -> Kind:
         """`result` for any values, which go in as they are."""
@@ -81,20 +79,22 @@ class Operands(Generic[Kind]):
 
 def _plain_columns(operands: Sequence[Any]) -> list[list[torch.Tensor]] | None:
     """A short cut for flat operands of untied floats that match. The general way costs as much as a small sum."""
-    first = operands[0]
+    names = list(operands[0])
+    columns: list[list[torch.Tensor]] = []
     try:
-        columns = [[tensor.raw for tensor in first.values()]]
-        columns += [[other[name].raw for name in first] for other in operands[1:]]
-        for operand, column in zip(operands, columns, strict=True):
+        for operand in operands:
+            values = operand.values() if list(operand) == names else map(operand.get, names)
+            column = [tensor.raw for tensor in values]
             if not len(operand) == len(column) == len(set(map(id, column))):
                 return None
-            if not all(dtype.is_floating_point for dtype in set(map(_DTYPE, column))):
+            if not all(dtype.is_floating_point for dtype in {tensor.dtype for tensor in column}):
                 return None
-    except (AttributeError, KeyError):
+            if columns and not all(map(torch.Tensor.is_same_size, columns[0], column)):
+                return None
+            columns.append(column)
+    except (AttributeError, RuntimeError):  # not a Tensor, or one that is not dense
         return None
-    if all(all(map(operator.eq, map(_SHAPE, columns[0]), map(_SHAPE, column))) for column in columns[1:]):
-        return columns
-    return None
+    return columns
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:

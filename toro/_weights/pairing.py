@@ -11,6 +11,7 @@ from typing import Any
 from toro._core.dtypes import short_name
 from toro._core.errors import DTypeError, ShapeError, ToroError, blend
 from toro._core.messages import listing
+from toro._weights.dotted import is_tensor
 
 Named = dict[str, Any]
 Equal = Callable[[Any, Any], bool]
@@ -75,12 +76,12 @@ def _tied_group(candidates: list[Group], tensors: list[Any], equal: Equal) -> Gr
 
 def with_tied_names(named: Named, other: Named) -> Named:
     """`named`, and each name that it lacks but that `other` ties to a name of both."""
-    lacking = [name for name in other if name not in named]
+    lacking = [name for name in other if name not in named and is_tensor(other[name])]
     if not lacking:
         return named
     stand_ins: dict[Any, list[Any]] = {}
     for name, tensor in other.items():
-        if name in named:
+        if name in named and is_tensor(tensor):
             stand_ins.setdefault(tensor, []).append(named[name])
     completed = dict(named)
     for name in lacking:

@@ -31,7 +31,7 @@ from toro._weights.filling.fill import load_into
 from toro._weights.filling.report import LoadReport
 from toro._weights.globs import matching, renamed
 from toro._weights.operands import Operands
-from toro._weights.pairing import is_float
+from toro._weights.pairing import is_float, with_tied_names
 from toro._weights.state import plain, savable
 
 WeightsLike: TypeAlias = Mapping[Any, Any] | torch.nn.Module
@@ -256,7 +256,8 @@ class Weights(Tying):
 
     def diff(self, base: WeightsLike) -> Diff:
         """What differs from `base`, and how far each tensor has moved relative to its norm there."""
-        return compare(_as_weights(base, "diff"), self, "the base", "these weights")
+        old, new = by_name(_as_weights(base, "diff")), by_name(self)
+        return compare(with_tied_names(old, new), with_tied_names(new, old), "the base", "these weights")
 
     def save(
         self,

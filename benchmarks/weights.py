@@ -1,0 +1,93 @@
+"""Arithmetic on Weights beside a dict comprehension in torch, and the memory of merge and convert.
+
+The larger model needs 10 GB of disk. Name sizes to run only those: `python -m benchmarks.weights "250 MB"`.
+"""
+
+import multiprocessing
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import toro
+from benchmarks.timing import interleaved, print_table
+from toro.__main__ import main as command
+
+ARITHMETIC = {
+    "a + b": "{k: x[k] + y[k] for k in x}",
+    "a * b": "{k: x[k] * y[k] for k in x}",
+    "0.5 * a": "{k: 0.5 * x[k] for k in x}",
+    "-a": "{k: -x[k] for k in x}",
+    "a - 0.1 * b": "{k: x[k] - 0.1 * y[k] for k in x}",
+    "toro.tree_map(lambda p, q: p + q, a, b)": "{k: x[k] + y[k] for k in x}",
+    "toro.tree_map(lambda p, q: p - 0.1 * q, a, b)": "{k: x[k] - 0.1 * y[k] for k in x}",
+}
+# The number of float32 tensors, and the shape of each.
+MODELS = {"250 MB": (16, (1953, 2000)), "2.5 GB": (40, (3125, 5000))}
+
+
+def arithmetic():
+    x, y = ({f"layer.{i}.weight": torch.randn(16, 16) for i in range(200)} for _ in range(2))
+    names = {"x": x, "y": y, "a": toro.Weights(x), "b": toro.Weights(y), "toro": toro}
+    for ours, theirs in ARITHMETIC.items():
+        seconds = interleaved({"torch": theirs, "toro": ours}, names=names, rounds=101)
+        yield f"`{ours}`", f"{seconds['torch'] * 1e6:.0f} µs", f"{seconds['toro'] / seconds['torch']:.2f}×"
+
+
+def task_vectors(base, a, b):
+    return base + 0.7 * (a - base) + 0.3 * (b - base)
+
+
+JOBS = {
+    "toro.merge, task vectors": (3, lambda paths, out: toro.merge(task_vectors, *paths, out=out)),
+    "toro merge": (3, lambda paths, out: command(["merge", *paths, "-o", out])),
+    "toro convert --dtype bf16": (
+        1,
+        lambda paths, out: command(["convert", paths[0], out, "--dtype", "bf16"]),
+    ),
+}
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def measure(job, paths, out):
+    """The seconds that a job takes, and how far it raises the peak memory of a new process."""
+    sys.stdout = sys.stderr
+    before, start = resident("VmRSS"), time.perf_counter()
+    JOBS[job][1](paths, out)
+    return time.perf_counter() - start, resident("VmHWM") - before
+
+
+def streaming(model, folder):
+    count, shape = MODELS[model]
+    paths = [str(folder / f"{name}.safetensors") for name in ("base", "a", "b")]
+    for path in paths:
+        # Overlapping views make a large file from little memory.
+        values = torch.randn(shape[0] + count, shape[1])
+        toro.save({f"layer.{i}.weight": values[i : i + shape[0]] for i in range(count)}, path)
+    largest = shape[0] * shape[1] * 4
+    for job, (sources, _) in JOBS.items():
+        out = folder / "out.safetensors"
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            seconds, peak = pool.apply(measure, (job, paths, str(out)))
+        out.unlink()
+        bound = (sources + 3) * largest + 64e6
+        yield f"`{job}`, {model}", *(f"{n / 1e6:.0f} MB" for n in (largest, peak, bound)), f"{seconds:.1f} s"
+
+
+def main():
+    torch.set_num_threads(1)
+    print_table(["200 tensors of 16×16", "torch", "toro / torch"], arithmetic())
+    if sys.platform == "linux":
+        with tempfile.TemporaryDirectory() as folder:
+            rows = (row for model in sys.argv[1:] or MODELS for row in streaming(model, Path(folder)))
+            print_table(["Streaming", "largest tensor", "extra peak memory", "bound", "time"], rows)
+
+
+if __name__ == "__main__":
+    main()
