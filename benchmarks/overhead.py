@@ -48,7 +48,7 @@ WIDER = [
 ]
 # These make a view, in a time that does not depend on the size, so a large tensor tells nothing new.
 VIEWS = {"x.reshape([2, -1])", "x[1]", "x[1:3]", "x.transpose(0, 1)", "x.unsqueeze(0)"}
-# Each row: the statement in torch, in toro, and for a `Floor` if torch has to call the wrapper back.
+# Each row: the statement in torch, in toro, and for a `Floor` where that tells what no wrapper can avoid.
 OTHER_CALLS = [
     ("torch.zeros([4, 4])", "Tensor.zeros([4, 4])", None),
     ("torch.randn(4, 4)", "Tensor.randn(4, 4)", None),
@@ -58,18 +58,30 @@ OTHER_CALLS = [
     ("linear(x)", "x.through(linear)", None),
     *[
         (code, code, code)
-        for code in ("torch.exp(x)", "raw + x", "torch.cat([x, x])", "linear(x)", "three_layers(x)")
+        for code in (
+            "x.exp()",
+            "torch.exp(x)",
+            "raw + x",
+            "torch.cat([x, x])",
+            "linear(x)",
+            "three_layers(x)",
+        )
     ],
 ]
 
 
 class Floor:
-    """The least that any wrapper costs in a call through torch: it unwraps and wraps, and checks nothing."""
+    """The least that any wrapper costs: it unwraps and wraps, and checks nothing."""
 
     __slots__ = ("raw",)
 
     def __init__(self, raw):
         self.raw = raw
+
+    def exp(self, new=object.__new__, exp=torch.exp):
+        out = new(Floor)
+        out.raw = exp(self.raw)
+        return out
 
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
@@ -130,9 +142,11 @@ def report_other_calls():
     rows = []
     for statements in OTHER_CALLS:
         seconds = measure(statements, 4, Floor)
-        ratios = [f"{seconds[who] / seconds['torch']:.2f}" if who in seconds else "" for who in ("toro", "peer")]
+        ratios = [
+            f"{seconds[who] / seconds['torch']:.2f}" if who in seconds else "" for who in ("toro", "peer")
+        ]
         rows.append([f"`{statements[1]}`", f"{seconds['torch'] * 1e6:.2f}", *ratios])
-    print_table(["Other calls", "torch, µs at 4×4", "toro", "A bare `__torch_function__`"], rows)
+    print_table(["Other calls", "torch, µs at 4×4", "toro", "A bare wrapper"], rows)
 
 
 if __name__ == "__main__":

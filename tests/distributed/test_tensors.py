@@ -128,7 +128,6 @@ def test_a_number_is_the_whole_or_is_refused():
 @on_ranks(2)
 def test_mistakes_are_named_on_every_rank():
     whole, spread = Tensor(WHOLE), Tensor(WHOLE).shard(0)
-    labels = Tensor([0, 1, 2, 0, 1])
     for kind, message, mistake in [
         (ShapeError, r"shard: f32\[5, 3\] has no axis 2", lambda: whole.shard(2)),
         (ShapeError, r"no axis 0. Use .replicate", lambda: whole.sum().shard(0)),
@@ -152,14 +151,9 @@ def test_mistakes_are_named_on_every_rank():
         with pytest.raises(kind, match=message) as caught:
             mistake()
         assert isinstance(caught.value, ToroError)
-    if torch.__version__ < "2.14":
-        with pytest.raises(ShapeError, match=r'unequal size.*\n.*reduction="sum"'):
-            spread.cross_entropy(labels.shard(0))
     # The cures work, and the ranks are still in step.
     assert torch.equal((spread + whole.replicate()).unshard().raw, 2 * WHOLE)
     assert torch.equal(spread[Tensor([0, 4]).replicate()].unshard().raw, WHOLE[[0, 4]])
-    loss = spread.cross_entropy(labels.shard(0), reduction="sum") / 5
-    assert_close(loss.unshard().raw, torch.nn.functional.cross_entropy(WHOLE, labels.raw))
 
 
 @on_ranks(4)

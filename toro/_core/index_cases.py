@@ -80,9 +80,12 @@ class S(Case):
             stop = self._whole("stop", stop)
         if type(step) is not int:
             step = self._whole("step", step)
-        self._entry = slice(start, stop, None if step == 1 else step)
-        if step == 0:
-            raise blend(IndexingError, ValueError)(f"{self!r}: the step cannot be zero.")
+        if step == 1:
+            self._entry = slice(start, stop)
+        elif step == 0:
+            raise blend(IndexingError, ValueError)(f"S({start}, {stop}, 0): the step cannot be zero.")
+        else:
+            self._entry = slice(start, stop, step)
 
     @property
     def start(self) -> int | None:

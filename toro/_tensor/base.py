@@ -1,8 +1,9 @@
 """The slot, wrapping and unwrapping, and the helpers through which every method calls torch.
 
 Each helper calls, catches and wraps in one frame: a shared inner function would cost a tenth of a
-small operation. `_query`, `_binary` and `_ternary` are `call` for a fixed number of arguments, as
-`_update_with` is for `_update`.
+small operation. `_unary`, `_binary` and `_ternary` are `call` for a fixed number of arguments, as
+`_update_with` is for `_update`. Only `call` and the two updates correct torch on a distributed tensor, so
+every loss, random draw and change in place of one goes through them.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from torch import Tensor as Raw
 
 from toro._compat.compiler import new
 from toro._core.trees import replace
+from toro._distributed.corrections import corrected
 from toro._explain import explain
 
 if TYPE_CHECKING:
@@ -63,9 +65,13 @@ class Base:
     def _with_sizes(self, fn: TorchFn, first: Any, more: tuple[int, ...]) -> Tensor:
         """Call a method that takes a sequence or separate sizes."""
         # torch parses separate sizes faster than their tuple, but only if the first is a plain int.
-        if type(first) is int:
-            return self._query(fn, first, *more)
-        return self._binary(fn, (first, *more) if more else first)
+        if type(first) is not int:
+            return self._binary(fn, (first, *more) if more else first)
+        try:
+            result = fn(self.raw, first, *more)
+        except Exception as error:
+            raise explain(error, fn, (self.raw, unwrap((first, *more))))
+        return wrap_one(result) if type(result) is Raw else wrap_result(result)
 
     def _binary(self, fn: TorchFn, other: Any) -> Result:  # type: ignore[type-var]
         """`fn(raw, other)`. A Tensor inside a list is left to `__torch_function__`, so prefer `call`."""
@@ -98,9 +104,13 @@ class Base:
 
     def _update(self, fn: TorchFn, /, *args: Any, **kwargs: Any) -> Tensor:
         """Call `fn` for its effect, and return this very wrapper."""
-        plain = unwrap_arguments(args, kwargs)
+        plain = unwrap_arguments(args, kwargs) if args or kwargs else args
+        run = fn if type(self.raw) is Raw else corrected(fn, self.raw)
         try:
-            fn(self.raw, *plain, **kwargs)
+            if args or kwargs:
+                run(self.raw, *plain, **kwargs)
+            else:
+                run(self.raw)
         except Exception as error:
             raise explain(error, fn, [self.raw, *plain], kwargs)
         return self  # type: ignore[return-value]
@@ -108,8 +118,9 @@ class Base:
     def _update_with(self, fn: TorchFn, other: Any) -> Tensor:
         if type(other) is Tensor:
             other = other.raw
+        run = fn if type(self.raw) is Raw else corrected(fn, self.raw)
         try:
-            fn(self.raw, other)
+            run(self.raw, other)
         except Exception as error:
             raise explain(error, fn, (self.raw, unwrap(other)))
         return self  # type: ignore[return-value]
@@ -131,8 +142,9 @@ def unwrap_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]
 def call(fn: TorchFn, /, *args: Any, **kwargs: Any) -> Result:  # type: ignore[type-var]
     """Call `fn` on unwrapped arguments, explain its failure and wrap its result."""
     plain = unwrap_arguments(args, kwargs)
+    run = fn if not plain or type(plain[0]) in PLAIN else corrected(fn, plain[0])
     try:
-        result = fn(*plain, **kwargs)
+        result = run(*plain, **kwargs) if kwargs else run(*plain)
     except Exception as error:
         raise explain(error, fn, plain, kwargs)
     if type(result) is not Raw:
@@ -183,7 +195,7 @@ def wrap_result(result: Any) -> Result:  # type: ignore[type-var]
             items.append(out)
         else:
             items.append(wrap(item))
-    return kind(tuple(items))  # type: ignore[no-any-return]
+    return kind(items)  # type: ignore[no-any-return]
 
 
 def _raw_of(tensor: Base) -> torch.Tensor:

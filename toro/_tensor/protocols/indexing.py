@@ -15,7 +15,7 @@ from torch import Tensor as Raw
 from toro._compat.autograd import in_transform
 from toro._compat.compiler import new
 from toro._core.errors import DTypeError, IndexingError, ShapeError, blend
-from toro._core.index_cases import A, Case, I, S, Sf, St, T
+from toro._core.index_cases import Case
 from toro._core.subscripts import first_axes, forwards, is_backwards, is_mask, out_of_range
 from toro._distributed.parts import require_writable
 from toro._explain import bad_index, explain
@@ -32,8 +32,7 @@ Entry: TypeAlias = Union[
 ]
 
 _BASIC = frozenset({int, type(None), EllipsisType})
-_CASES = frozenset({I, S, Sf, St, T, type(A)})
-_NUMBERS = frozenset({int, float, bool})
+_VALUES = frozenset({int, float, bool, Raw})
 # torch reads a list shorter than this as a tuple if it holds anything but numbers.
 _LIST_AS_TUPLE_BELOW = 32
 _LIST_AS_TUPLE = (
@@ -49,15 +48,15 @@ class Indexing(Base):
 
     def __getitem__(self, index: Entry) -> Tensor:
         """The part at `index`, as in torch. A negative step, which torch refuses, gives a copy."""
-        if type(index) is int or (type(index) is slice and index.step is None):
-            ready: Any = index
-        elif type(index) is Tensor:
-            ready = index.raw
-        elif (ready := _ready(index if type(index) is tuple else (index,))) is None:
+        plain: Any = index
+        kind = type(index)
+        if kind is Tensor:
+            plain = plain.raw
+        elif not (kind is int or (plain.step is None if kind is slice else _is_basic(index))):
             return self._read(_entries(index))
         out = new(Tensor)
         try:
-            out.raw = self.raw[ready]
+            out.raw = self.raw[plain]
             return out
         except Exception:
             pass  # it fails again below, where the fault is found and named
@@ -66,16 +65,12 @@ class Indexing(Base):
     def __setitem__(self, index: Entry, value: AnyOperand | Sequence[Any]) -> None:
         """Write `value` at `index`, in place. A negative step writes through."""
         plain: Any = value.raw if type(value) is Tensor else value
-        if type(self.raw) is Raw and (type(plain) in _NUMBERS or type(plain) is Raw):
-            ready: Any = index
-            if type(index) is not int:
-                ready = _ready(index if type(index) is tuple else (index,), writing=True)
-            if ready is not None:
-                try:
-                    self.raw[ready] = plain
-                    return
-                except Exception:
-                    pass  # nothing is written yet, and it fails again below
+        if type(self.raw) is Raw and type(plain) in _VALUES and (type(index) is int or _is_basic(index)):
+            try:
+                self.raw[index] = plain  # type: ignore[index]
+                return
+            except Exception:
+                pass  # nothing is written yet, and it fails again below
         self._write(self.raw, _entries(index), value)
 
     def at(self, *cases: Entry) -> Tensor:
@@ -86,10 +81,9 @@ class Indexing(Base):
         >>> t.at([I(1), S(0, 2)]).tolist(), t.at(A, I(-1)).tolist()
         ([3, 4], [2, 5])
         """
-        written: Any = cases
-        if len(cases) == 1 and (type(cases[0]) is list or isinstance(cases[0], (list, tuple))):
-            written = cases[0]
-        return self[tuple(written)]
+        if len(cases) == 1 and (type(cases[0]) is list or issubclass(type(cases[0]), (list, tuple))):
+            return self._read(cases[0])  # type: ignore[arg-type]
+        return self._read(cases)
 
     def set_at(self, cases: Entry, value: AnyOperand | Sequence[Any]) -> Tensor:
         """A copy with `value` at the list of `cases`. Gradients flow to both.
@@ -109,10 +103,19 @@ class Indexing(Base):
 
     def _read(self, written: Sequence[Any]) -> Tensor:
         raw = self.raw
-        entries = [_plain(entry) for entry in written]
+        entries, steps = [], False
+        for entry in written:
+            if type(entry) is not Tensor and isinstance(entry, Case):
+                entry = entry._entry
+            if type(entry) is slice:
+                steps = steps or entry.step is not None
+            elif type(entry) is not int:
+                entry = _plain(entry)
+            entries.append(entry)
+        out = new(Tensor)
         try:
-            index, flips = _forwards(entries, raw)
-            return wrap_one(raw[index].flip(flips) if flips else raw[index])
+            out.raw = _part(raw, entries) if steps else raw[tuple(entries)]
+            return out
         except Exception as error:
             # torch does not hand an index to an unknown size in it, as it does any other call.
             if not hasattr(raw, "is_symbolic") and (sizes := _unknown_sizes(entries)):
@@ -140,25 +143,19 @@ class Indexing(Base):
             raise bad_index(raw, written, entries, error) or explain(error, Raw.__setitem__, (raw, value))
 
 
-def _ready(written: tuple[Any, ...], writing: bool = False) -> tuple[Any, ...] | None:
-    """The index for torch, or `None` if an entry has to be converted or checked first."""
-    entries = []
-    for entry in written:
-        if type(entry) in _CASES:
-            entry = entry._entry
+def _is_basic(index: Any) -> bool:
+    """Whether torch can take `index` as it is."""
+    for entry in index if type(index) is tuple else (index,):
         kind = type(entry)
-        if kind is Tensor or kind is Raw:
-            entry = entry if kind is Raw else entry.raw
-            if writing and not (type(entry) is Raw and is_mask(entry)):
-                return None
-        elif not (entry.step is None if kind is slice else kind in _BASIC):
-            return None
-        entries.append(entry)
-    return tuple(entries)
+        if not (entry.step is None if kind is slice else kind in _BASIC):
+            return False
+    return True
 
 
 def _entries(index: Any) -> Sequence[Any]:
     """What stands between the brackets, as one entry for each axis."""
+    if type(index) is Tensor:
+        return (index,)
     if isinstance(index, tuple):
         return index
     if isinstance(index, list) and len(index) < _LIST_AS_TUPLE_BELOW:
@@ -174,7 +171,7 @@ def _entries(index: Any) -> Sequence[Any]:
 
 
 def _plain(entry: Any) -> Any:
-    if isinstance(entry, Case):
+    if issubclass(type(entry), Case):
         entry = entry._entry
     kind = type(entry)
     if kind in _BASIC or kind is slice or kind is Raw:
@@ -211,6 +208,12 @@ def _forwards(entries: list[Any], raw: torch.Tensor) -> tuple[tuple[Any, ...], l
         if type(entry) is slice and is_backwards(entry):
             return forwards(entries, raw.shape)
     return tuple(entries), []
+
+
+def _part(raw: torch.Tensor, entries: list[Any]) -> torch.Tensor:
+    """`raw[entries]`, where a step may be negative."""
+    index, flips = _forwards(entries, raw)
+    return raw[index].flip(flips) if flips else raw[index]
 
 
 def _unknown_sizes(entries: list[Any]) -> list[Any]:

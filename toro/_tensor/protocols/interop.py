@@ -53,8 +53,11 @@ class Interop(Base):
                 found = found or is_dynamo_compiling() or arg is not given
             plain.append(arg)
         options = kwargs
-        if kwargs and not PLAIN.issuperset(map(type, kwargs.values())):
-            options = unwrap(kwargs)
+        if kwargs:
+            for name in kwargs:
+                if type(kwargs[name]) not in PLAIN:
+                    options = unwrap(kwargs)
+                    break
         if not found and not is_dynamo_compiling() and options is kwargs:
             return NotImplemented  # a Tensor in some container that we cannot open would loop for ever
         try:

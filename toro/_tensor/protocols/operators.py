@@ -12,6 +12,7 @@ from torch import Tensor as Raw
 
 from toro._compat.callers import called_by_an_augmented_assignment
 from toro._compat.compiler import new
+from toro._distributed.corrections import corrected
 from toro._explain import explain
 from toro._tensor import ops
 from toro._tensor.aliases import AnyOperand
@@ -63,7 +64,7 @@ def _in_place(name: str, fn: TorchFn) -> Callable[[Base, AnyOperand], Tensor]:
         elif (plain := _operand(other, self)) is None:
             return NotImplemented  # type: ignore[no-any-return]
         try:
-            fn(self.raw, plain)
+            (fn if type(self.raw) is Raw else corrected(fn, self.raw))(self.raw, plain)
         except Exception as error:
             raise explain(error, fn, (self.raw, plain), name=name)
         return self  # type: ignore[return-value]

@@ -48,6 +48,8 @@ class Conversion(Base):
         """Convert to a device, a dtype, both, or those of another tensor."""
         if target and type(target[0]) in (str, int):
             target = (as_device(target[0]), *target[1:])  # type: ignore[arg-type]
+        if len(target) == 1 and not (device is not None or dtype or memory_format or non_blocking or copy):
+            return self._binary(Raw.to, target[0])
         options = given(
             device=as_device(device),
             dtype=dtype,

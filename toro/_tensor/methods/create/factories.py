@@ -22,8 +22,6 @@ from toro._tensor.methods.create.data import to_raw
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
 
-_SIZES = frozenset({int, list, tuple})
-
 
 class Creation(Base):
     """Making tensors.
@@ -97,7 +95,7 @@ class Creation(Base):
         >>> Tensor.zeros([2], I64, Cpu).tolist(), Tensor.zeros(1, 2).tolist()
         ([0, 0], [[0.0, 0.0]])
         """
-        return _of_shape("zeros", ops.zeros, shape, dtype, device, order)
+        return _of_shape(ops.zeros, shape, dtype, device, order)
 
     @staticmethod
     def ones(
@@ -107,7 +105,7 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """Ones."""
-        return _of_shape("ones", ops.ones, shape, dtype, device, order)
+        return _of_shape(ops.ones, shape, dtype, device, order)
 
     @staticmethod
     def empty(
@@ -117,7 +115,7 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """Uninitialised memory."""
-        return _of_shape("empty", ops.empty, shape, dtype, device, order)
+        return _of_shape(ops.empty, shape, dtype, device, order)
 
     @staticmethod
     def full(
@@ -149,7 +147,7 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """Uniform values from `[0, 1)`."""
-        return _of_shape("rand", ops.rand, shape, dtype, device, order, generator)
+        return _of_shape(ops.rand, shape, dtype, device, order, generator)
 
     @staticmethod
     def randn(
@@ -160,7 +158,7 @@ class Creation(Base):
         order: Order = "C",
     ) -> Tensor:
         """Standard normal values."""
-        return _of_shape("randn", ops.randn, shape, dtype, device, order, generator)
+        return _of_shape(ops.randn, shape, dtype, device, order, generator)
 
     @staticmethod
     def randint(
@@ -278,7 +276,6 @@ class Creation(Base):
 
 
 def _of_shape(
-    name: str,
     make: TorchFn,
     args: tuple[Any, ...],
     dtype: torch.dtype | None,
@@ -287,18 +284,17 @@ def _of_shape(
     generator: torch.Generator | None = None,
 ) -> Tensor:
     """Call a factory that needs nothing but a shape."""
-    options = None
+    options, last = None, type(args[-1]) if args else None
     if (
         dtype is not None
         or device is not None
         or generator is not None
-        or not args
-        or type(args[-1]) not in _SIZES
+        or (last is not int and last is not list)
     ):
-        args, options = split(name, args, dtype, device, generator)
-    shape = args if len(args) != 1 else args[0] if type(args[0]) is list else shape_of(args)
+        args, options = split(make.__name__, args, dtype, device, generator)
+    shape = args if last is int else shape_of(args)
     if order != "C":
-        make = (made_in if name in ("rand", "randn") else _filled_in)(name, order, make)
+        make = (made_in if make in (ops.rand, ops.randn) else _filled_in)(make.__name__, order, make)
     elif shape and type(shape[0]) is int:
         # torch parses separate sizes faster than a list of them, but only if the first is a plain int.
         try:

@@ -12,7 +12,7 @@ from toro._core.devices import DeviceLike, as_device
 from toro._core.memory_order import Order, made_in
 from toro._tensor import ops
 from toro._tensor.aliases import Ints, Number
-from toro._tensor.base import Base, call, given
+from toro._tensor.base import PLAIN, Base, TorchFn, call, given
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
@@ -36,8 +36,7 @@ class Like(Base):
         order: Order | None = None,
     ) -> Tensor:
         """Zeros, with the same shape."""
-        make = ops.zeros_like if order is None else made_in("zeros_like", order, ops.zeros_like)
-        return call(make, self, dtype=dtype, device=as_device(device))
+        return _like(ops.zeros_like, self, dtype, device, order)
 
     def ones_like(
         self: Base | torch.Tensor,
@@ -47,8 +46,7 @@ class Like(Base):
         order: Order | None = None,
     ) -> Tensor:
         """Ones, with the same shape."""
-        make = ops.ones_like if order is None else made_in("ones_like", order, ops.ones_like)
-        return call(make, self, dtype=dtype, device=as_device(device))
+        return _like(ops.ones_like, self, dtype, device, order)
 
     def empty_like(
         self: Base | torch.Tensor,
@@ -58,8 +56,7 @@ class Like(Base):
         order: Order | None = None,
     ) -> Tensor:
         """Uninitialised memory, with the same shape."""
-        make = ops.empty_like if order is None else made_in("empty_like", order, ops.empty_like)
-        return call(make, self, dtype=dtype, device=as_device(device))
+        return _like(ops.empty_like, self, dtype, device, order)
 
     def full_like(
         self: Base | torch.Tensor,
@@ -82,8 +79,7 @@ class Like(Base):
         order: Order | None = None,
     ) -> Tensor:
         """Uniform values from `[0, 1)`, with the same shape."""
-        make = ops.rand_like if order is None else made_in("rand_like", order, ops.rand_like)
-        return call(make, self, dtype=dtype, device=as_device(device), **given(generator=generator))
+        return _like(ops.rand_like, self, dtype, device, order, generator)
 
     def randn_like(
         self: Base | torch.Tensor,
@@ -94,8 +90,7 @@ class Like(Base):
         order: Order | None = None,
     ) -> Tensor:
         """Standard normal values, with the same shape."""
-        make = ops.randn_like if order is None else made_in("randn_like", order, ops.randn_like)
-        return call(make, self, dtype=dtype, device=as_device(device), **given(generator=generator))
+        return _like(ops.randn_like, self, dtype, device, order, generator)
 
     def randint_like(
         self: Base | torch.Tensor,
@@ -253,3 +248,19 @@ class Like(Base):
     def new(self, *size_or_data: Any, device: DeviceLike | None = None) -> Tensor:
         """torch's legacy constructor: uninitialised memory for sizes, or the values of a sequence."""
         return call(Raw.new, self, *size_or_data, **given(device=as_device(device)))
+
+
+def _like(
+    make: TorchFn,
+    model: Base | torch.Tensor,
+    dtype: torch.dtype | None,
+    device: DeviceLike | None,
+    order: Order | None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    usual = dtype is None and device is None and order is None and generator is None
+    if usual and type(model) is Tensor and type(model.raw) in PLAIN:
+        return model._unary(make)
+    if order is not None:
+        make = made_in(make.__name__, order, make)
+    return call(make, model, **given(dtype=dtype, device=as_device(device), generator=generator))

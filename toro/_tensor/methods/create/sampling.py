@@ -32,7 +32,7 @@ class Sampling(Base):
 
     def poisson(self, generator: torch.Generator | None = None) -> Tensor:
         """Counts drawn with these rates."""
-        return self._binary(ops.poisson, generator)
+        return call(ops.poisson, self, generator)
 
     def bernoulli_(self, p: float | TensorLike = 0.5, *, generator: torch.Generator | None = None) -> Tensor:
         """Fill with ones with probability `p`, and zeros otherwise."""

@@ -267,6 +267,8 @@ class Products(Base):
         self, x2: TensorLike, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary"
     ) -> Tensor:
         """The `p`-norm distance from each row to each row of `x2`."""
+        if compute_mode == "use_mm_for_euclid_dist_if_necessary":
+            return self._ternary(torch.cdist, x2, p)
         return call(torch.cdist, self, x2, p, compute_mode)
 
     def pdist(self, p: float = 2.0) -> Tensor:

@@ -31,11 +31,11 @@ class Activation(Base):
 
     def relu6(self, inplace: bool = False) -> Tensor:
         """`min(max(x, 0), 6)`."""
-        return self._binary(F.relu6, inplace)
+        return self._update(F.relu6, True) if inplace else self._unary(F.relu6)
 
     def leaky_relu(self, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
         """`x`, scaled by `negative_slope` where it is negative."""
-        return self._ternary(F.leaky_relu, negative_slope, inplace)
+        return self.leaky_relu_(negative_slope) if inplace else self._binary(F.leaky_relu, negative_slope)
 
     def leaky_relu_(self, negative_slope: Number = 0.01) -> Tensor:
         """`leaky_relu`, in place."""
@@ -63,7 +63,7 @@ class Activation(Base):
 
     def elu(self, alpha: float = 1.0, inplace: bool = False) -> Tensor:
         """`x` where positive, and `alpha * (exp(x) - 1)` elsewhere."""
-        return self._ternary(F.elu, alpha, inplace)
+        return self.elu_(alpha) if inplace else self._binary(F.elu, alpha)
 
     def elu_(self, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Tensor:
         """`elu`, in place."""
@@ -71,7 +71,7 @@ class Activation(Base):
 
     def celu(self, alpha: float = 1.0, inplace: bool = False) -> Tensor:
         """`x` where positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
-        return self._ternary(F.celu, alpha, inplace)
+        return self.celu_(alpha) if inplace else self._binary(F.celu, alpha)
 
     def celu_(self, alpha: Number = 1.0) -> Tensor:
         """`celu`, in place."""
@@ -79,7 +79,7 @@ class Activation(Base):
 
     def selu(self, inplace: bool = False) -> Tensor:
         """`elu` with the constants that keep activations normalised."""
-        return self._binary(F.selu, inplace)
+        return self._update(F.selu, True) if inplace else self._unary(F.selu)
 
     def selu_(self) -> Tensor:
         """`selu`, in place."""
@@ -91,11 +91,11 @@ class Activation(Base):
 
     def silu(self, inplace: bool = False) -> Tensor:
         """`x * sigmoid(x)`, also called swish."""
-        return self._binary(F.silu, inplace)
+        return self._update(F.silu, True) if inplace else self._unary(F.silu)
 
     def mish(self, inplace: bool = False) -> Tensor:
         """`x * tanh(softplus(x))`."""
-        return self._binary(F.mish, inplace)
+        return self._update(F.mish, True) if inplace else self._unary(F.mish)
 
     def glu(self, dim: int = -1) -> Tensor:
         """The first half along `dim`, times the sigmoid of the second."""
@@ -115,11 +115,11 @@ class Activation(Base):
 
     def hardsigmoid(self, inplace: bool = False) -> Tensor:
         """`x / 6 + 1 / 2`, clamped to [0, 1]."""
-        return self._binary(F.hardsigmoid, inplace)
+        return self._update(F.hardsigmoid, True) if inplace else self._unary(F.hardsigmoid)
 
     def hardswish(self, inplace: bool = False) -> Tensor:
         """`x * hardsigmoid(x)`."""
-        return self._binary(F.hardswish, inplace)
+        return self._update(F.hardswish, True) if inplace else self._unary(F.hardswish)
 
     def hardtanh(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
         """`x`, clamped to `[min_val, max_val]`."""

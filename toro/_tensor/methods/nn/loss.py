@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor as Raw
 
 from toro._core.errors import DTypeError, ShapeError, blend
 from toro._explain import describe
@@ -32,6 +33,9 @@ class Loss(Base):
         label_smoothing: float = 0.0,
     ) -> Tensor:
         """The loss of these logits, with classes on axis 1, against class numbers or probabilities."""
+        usual = weight is None and ignore_index == -100 and reduction == "mean" and label_smoothing == 0.0
+        if usual and type(self.raw) is Raw:
+            return self._binary(F.cross_entropy, target)
         return call(
             F.cross_entropy,
             self,
@@ -115,6 +119,9 @@ class Loss(Base):
         broadcast: bool = False,
     ) -> Tensor:
         """The squared error. `[N, 1]` against `[N]` raises, unless `broadcast` allows it."""
+        if weight is None and reduction == "mean" and not broadcast and type(self.raw) is Raw:
+            _refuse_column_with_row("mse_loss", self, target)
+            return self._binary(F.mse_loss, target)
         return call(
             F.mse_loss, *_paired("mse_loss", self, target, broadcast), reduction=reduction, weight=weight
         )
