@@ -6,8 +6,18 @@ import sys
 
 import torch
 
-NAMES = ["overhead", "footprint", "gpt2", "fusion", "graphs", "autograd", "display", "contracts"]
-NAMES += ["frames", "storage"]
+NAMES = [
+    "overhead",
+    "programs",
+    "footprint",
+    "gpt2",
+    "training",
+    "autograd",
+    "curvature",
+    "weights",
+    "storage",
+]
+NAMES += ["loading", "checkpoints", "fusion", "graphs", "display", "contracts", "frames"]
 
 print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}\n", flush=True)
 failed = []

@@ -71,7 +71,10 @@ def main():
     torch.set_num_threads(1)
     print_table(
         ["Model and Adam", "File", "save_checkpoint", "Checkpoints.save in the background"],
-        ([f"{layers} layers of {width}", *pauses(trained(layers, width))] for layers, width in [(5, 2048), (80, 512)]),
+        (
+            [f"{layers} layers of {width}", *pauses(trained(layers, width))]
+            for layers, width in [(5, 2048), (80, 512)]
+        ),
     )
     print_table(
         ["A training step", "By hand", "minimize", "By hand, with clip and scheduler", "minimize"],

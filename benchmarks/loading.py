@@ -4,7 +4,6 @@ Name cases to run only those: `python -m benchmarks.loading "250 MB"`. The large
 """
 
 import multiprocessing
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 
 import toro
+from benchmarks.memory import added_memory
 from benchmarks.timing import interleaved, print_table
 
 # The number of layers, the shape of each, and the rounds of timing.
@@ -31,18 +31,6 @@ def build(case, device="cpu", dtype=torch.float32):
 
 def with_torch(model, path):
     model.load_state_dict(safetensors.torch.load_file(path))
-
-
-def added_memory(action):
-    """The bytes that `action` adds to the resident memory of this process, at its peak."""
-
-    def resident(field):
-        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
-    action()
-    return resident("VmHWM") - before
 
 
 def memory_row(case, whole, sharded):

@@ -6,7 +6,6 @@ Name cases to run only those: `python -m benchmarks.storage "2.5 GB"`, which nee
 import ctypes
 import os
 import platform
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -16,6 +15,7 @@ import safetensors.torch
 import torch
 
 import toro
+from benchmarks.memory import added_memory
 from benchmarks.timing import interleaved, print_table
 
 # The number of tensors, the shape of each, and the rounds of timing.
@@ -53,20 +53,6 @@ def always_take_fresh_memory():
         ctypes.CDLL(None).mallopt(m_mmap_threshold, 1 << 20)
 
 
-def extra_memory(work):
-    """What `work` adds to the resident memory at its peak."""
-    if sys.platform != "linux":
-        return "not measured"
-
-    def resident(field):
-        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
-    work()
-    return f"{(resident('VmHWM') - before) / 1e6:,.0f} MB"
-
-
 def measure(case, suffix, tensors, folder):
     """One row. It needs `torch.pt` in the folder."""
     ours, theirs, rounds = folder / f"toro{suffix}", folder / f"peer{suffix}", CASES[case][2]
@@ -77,7 +63,7 @@ def measure(case, suffix, tensors, folder):
     row = [case, suffix]
     for seconds in (loading, saving):
         row += [f"{seconds['peer'] * 1e3:,.0f} ms", f"{seconds['toro'] / seconds['peer']:.2f}×"]
-    row += [extra_memory(loads["toro"]), extra_memory(saves["toro"])]
+    row += [f"{added_memory(each['toro']) / 1e6:,.0f} MB" for each in (loads, saves)]
     ours.unlink()
     theirs.unlink()
     return row

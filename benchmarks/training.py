@@ -1,4 +1,4 @@
-"""A tiny `toro.Module`, `toro.batches` and an epoch of the digits demo, each beside idiomatic torch."""
+"""A tiny `toro.Module` and `toro.batches`, each beside idiomatic torch."""
 
 import torch
 import torch.nn.functional as F
@@ -33,28 +33,6 @@ class TorchLayer(nn.Module):
         return F.linear(x, self.weight, self.bias).relu()
 
 
-class Reader(toro.Module):
-    """The network of the digits demo."""
-
-    def __init__(self, width=64):
-        super().__init__()
-        self.weight = Tensor.randn(width, 64).mul(64**-0.5).with_grad()
-        self.bias = Tensor.zeros(width).with_grad()
-        self.out = nn.Linear(width, 10)
-
-    def forward(self, x):
-        return x.linear(self.weight, self.bias).relu().through(self.out)
-
-
-class TorchReader(TorchLayer):
-    def __init__(self, width=64):
-        super().__init__(64, width)
-        self.out = nn.Linear(width, 10)
-
-    def forward(self, x):
-        return self.out(F.linear(x, self.weight, self.bias).relu())
-
-
 def row(label, theirs, ours, **options):
     seconds = interleaved({"torch": theirs, "toro": ours}, **options)
     figures = [f"{1e6 * value:,.1f} µs" for value in seconds.values()]
@@ -69,7 +47,9 @@ def tiny_module():
     yield row("A tiny module's forward pass", "theirs(raw)", "ours(x)", names=names)
     with torch.no_grad():
         yield row("The same, without gradients", "theirs(raw)", "ours(x)", names=names)
-    yield row("The same, with backward", "theirs(raw).sum().backward()", "ours(x).sum().backward()", names=names)
+    yield row(
+        "The same, with backward", "theirs(raw).sum().backward()", "ours(x).sum().backward()", names=names
+    )
 
 
 def digits():
@@ -78,27 +58,6 @@ def digits():
     loader = DataLoader(TensorDataset(images, labels), BATCH, shuffle=True)
     data = toro.batches((images, labels), BATCH, shuffle=True)
     yield row("The batches of an epoch, against `DataLoader`", lambda: list(loader), lambda: list(data))
-
-    ours, theirs = Reader(), TorchReader()
-    theirs.load_state_dict(ours.state_dict())
-    our_optimizer, their_optimizer = (torch.optim.AdamW(m.parameters(), lr=0.01) for m in (ours, theirs))
-
-    def our_epoch():
-        for x, y in data:
-            ours(x).cross_entropy(y).minimize(our_optimizer, clip=1.0)
-
-    def their_epoch(batches):
-        for x, y in batches:
-            their_optimizer.zero_grad()
-            F.cross_entropy(theirs(x), y).backward()
-            nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
-            their_optimizer.step()
-
-    def indexed():
-        return ((images[rows], labels[rows]) for rows in torch.randperm(len(images)).split(BATCH))
-
-    yield row("An epoch of the digits demo, against `DataLoader`", lambda: their_epoch(loader), our_epoch)
-    yield row("The same, against indexing by hand", lambda: their_epoch(indexed()), our_epoch)
 
 
 if __name__ == "__main__":

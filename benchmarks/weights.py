@@ -4,7 +4,6 @@ The larger model needs 10 GB of disk. Name sizes to run only those: `python -m b
 """
 
 import multiprocessing
-import re
 import sys
 import tempfile
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 import torch
 
 import toro
+from benchmarks.memory import added_memory
 from benchmarks.timing import interleaved, print_table
 from toro.__main__ import main as command
 
@@ -51,16 +51,12 @@ JOBS = {
 }
 
 
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def measure(job, paths, out):
     """The seconds that a job takes, and how far it raises the peak memory of a new process."""
     sys.stdout = sys.stderr
-    before, start = resident("VmRSS"), time.perf_counter()
-    JOBS[job][1](paths, out)
-    return time.perf_counter() - start, resident("VmHWM") - before
+    start = time.perf_counter()
+    peak = added_memory(lambda: JOBS[job][1](paths, out))
+    return time.perf_counter() - start, peak
 
 
 def streaming(model, folder):

@@ -4,6 +4,9 @@ from torch import no_grad
 
 from toro import shapes as shapes
 from toro import testing as testing
+from toro._autograd.curvature.differential import divergence, laplacian
+from toro._autograd.curvature.ntk import ntk
+from toro._autograd.curvature.operators import Operator, ggn_operator, hessian_operator
 from toro._autograd.custom import custom_grad
 from toro._autograd.functional import functional
 from toro._autograd.gradcheck import gradcheck
@@ -33,6 +36,7 @@ from toro._core.seeding import seed
 from toro._frame.frame import TensorFrame
 from toro._frame.ragged import Ragged
 from toro._frame.stypes import stype
+from toro._storage.placeholders import Placeholder
 from toro._tensor.base import unwrap, wrap
 from toro._tensor.methods.memory.indexed_slices import IndexedSlices
 from toro._tensor.tensor import Tensor
@@ -82,6 +86,8 @@ __all__ = [
     "LoadReport",
     "Module",
     "N",
+    "Operator",
+    "Placeholder",
     "Ragged",
     "S",
     "Sf",
@@ -101,20 +107,25 @@ __all__ = [
     "compile",
     "custom_grad",
     "describe_record",
+    "divergence",
     "functional",
+    "ggn_operator",
     "grad",
     "grad_report",
     "gradcheck",
     "hessian",
+    "hessian_operator",
     "hvp",
     "inspect",
     "jacobian",
     "jvp",
+    "laplacian",
     "load",
     "load_checkpoint",
     "load_into",
     "merge",
     "no_grad",
+    "ntk",
     "parameters",
     "patch",
     "per_sample_grad",

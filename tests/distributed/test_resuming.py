@@ -249,4 +249,6 @@ def test_a_folder_resumes_an_accumulation_and_each_ranks_own_generator(tmp_path)
     with pytest.raises(ToroError, match="each of 2 ranks saved its own noise, which cannot resume on 1"):
         runs.resume(**run, noise=torch.Generator())
     runs.resume(**run)
-    assert_close(_accumulate(2, **run, noise=None)[0], torch.load(tmp_path / "expected.pt"), rtol=0, atol=1e-12)
+    assert_close(
+        _accumulate(2, **run, noise=None)[0], torch.load(tmp_path / "expected.pt"), rtol=0, atol=1e-12
+    )

@@ -43,7 +43,15 @@ def test_an_empty_folder_resumes_nothing_and_is_not_made(tmp_path):
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize(("best", "kept"), [(None, None), ("min", 2), ("max", 9)])
 def test_the_newest_and_the_best_stay_across_restarts(tmp_path, best, kept, background):
-    metrics = {0: math.nan, 2: Tensor(1.0).with_grad(), 3: 1, 9: torch.tensor([5.0]), 10: None, 11: 3, 100: math.nan}
+    metrics = {
+        0: math.nan,
+        2: Tensor(1.0).with_grad(),
+        3: 1,
+        9: torch.tensor([5.0]),
+        10: None,
+        11: 3,
+        100: math.nan,
+    }
     for step, metric in metrics.items():
         fill(Checkpoints(tmp_path, keep=2, best=best, background=background), {step: metric})
     assert steps_in(tmp_path) == [*([kept] if best else []), 11, 100]

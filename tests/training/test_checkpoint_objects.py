@@ -226,7 +226,9 @@ def test_a_compiled_model_is_saved_under_its_own_names(tmp_path):
     toro.save_checkpoint(tmp_path / "c.pt", **run | {"model": torch.compile(run["model"], backend="eager")})
     set_up(1)["model"].load_state_dict(torch.load(tmp_path / "c.pt")["model"])
     fresh = set_up(2)
-    toro.load_checkpoint(tmp_path / "c.pt", **fresh | {"model": torch.compile(fresh["model"], backend="eager")})
+    toro.load_checkpoint(
+        tmp_path / "c.pt", **fresh | {"model": torch.compile(fresh["model"], backend="eager")}
+    )
     assert same(fresh["model"].state_dict(), run["model"].state_dict())
 
 
@@ -334,7 +336,9 @@ def test_a_checkpoint_that_lightning_wrote_resumes(tmp_path, count):
         def configure_optimizers(self):
             return parts(self.net)
 
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
     trainer, task = lightning.Trainer(max_epochs=2, accelerator="cpu", **quiet), Task(Config())
     trainer.fit(task, torch.utils.data.DataLoader(torch.randn(4, 3), batch_size=2))
     trainer.save_checkpoint(tmp_path / "last.ckpt")
@@ -349,4 +353,6 @@ def test_a_checkpoint_that_lightning_wrote_resumes(tmp_path, count):
     extras = toro.load_checkpoint(tmp_path / "last.ckpt", net, optimizers[0], schedulers[0], **more)
     assert (extras["global_step"], "optimizer_states" in extras) == (4 * count, False)
     theirs = [task.net, *trainer.optimizers, *(each.scheduler for each in trainer.lr_scheduler_configs)]
-    assert same([each.state_dict() for each in (net, *optimizers, *schedulers)], [x.state_dict() for x in theirs])
+    assert same(
+        [each.state_dict() for each in (net, *optimizers, *schedulers)], [x.state_dict() for x in theirs]
+    )

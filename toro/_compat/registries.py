@@ -9,22 +9,44 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
-__all__ = ["pytree"]
-
 # einops finds its backends among the subclasses of a class, which holds them only weakly.
 _einops_backends: list[type] = []
 
 
 def enter_in_pytree(wrapper: type, wrap: Callable[[Any], Any]) -> None:
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(ImportError, AttributeError):
+        from torch.utils import _pytree as pytree
+
         pytree.register_pytree_node(
             wrapper,
             lambda tensor: ([tensor.raw], None),
             lambda leaves, _: wrap(*leaves),
             serialized_type_name="toro.Tensor",
             flatten_with_keys_fn=lambda tensor: ([(pytree.GetAttrKey("raw"), tensor.raw)], None),
+        )
+
+
+def enter_mapping_in_pytree(
+    mapping: type, split: Callable[[Any], tuple[dict[Any, Any], Any]], join: Callable[[Any, Any], Any]
+) -> None:
+    """`split` gives a mapping's leaves by key, and what `join` needs besides their values."""
+    with contextlib.suppress(ImportError, AttributeError):
+        from torch.utils import _pytree as pytree
+
+        def flatten(tree: Any) -> tuple[list[Any], Any]:
+            leaves, context = split(tree)
+            return list(leaves.values()), context
+
+        def flatten_with_keys(tree: Any) -> tuple[list[tuple[Any, Any]], Any]:
+            leaves, context = split(tree)
+            return [(pytree.MappingKey(key), leaf) for key, leaf in leaves.items()], context
+
+        pytree.register_pytree_node(
+            mapping,
+            flatten,
+            join,
+            serialized_type_name=f"toro.{mapping.__name__}",
+            flatten_with_keys_fn=flatten_with_keys,
         )
 
 

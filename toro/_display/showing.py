@@ -6,13 +6,12 @@ import sys
 
 import torch
 
+from toro._display.html import render
 from toro._display.summary import represent
 
 
 def html_or_none(tensor: torch.Tensor, label: str | None = None) -> str | None:
     """A notebook falls back on the text where there is no HTML."""
-    from toro._display.html import render
-
     try:
         return render(tensor, label)
     except RuntimeError:  # a layout and dtype for which torch lacks some operation

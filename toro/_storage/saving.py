@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from toro._core.closed import ClosedTensor
 from toro._core.errors import ToroError, blend
 from toro._storage import folders, manifest
 from toro._storage.archive import LONE_NAME, Stored, Unreadable
@@ -52,6 +53,8 @@ def save_tree(
 
 def _at_hand(leaf: Any) -> Any:
     """The tensor itself if it is already in memory, since it may be of a kind that a format refuses."""
+    if type(leaf) is ClosedTensor:
+        leaf.refuse()
     if type(leaf) is Unreadable:
         raise format_error(leaf.reason)
     return leaf.data if type(leaf) is Stored and isinstance(leaf.data, torch.Tensor) else leaf

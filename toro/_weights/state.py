@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from toro._core.closed import ClosedTensor
 from toro._core.errors import ToroError, blend
 from toro._core.trees import children
 from toro._storage.names import like, map_leaves, require_shallow
@@ -28,6 +29,8 @@ def plain(tree: Any, operation: str) -> Any:
 
     def convert(node: Any) -> Any:
         if isinstance(node, Base):
+            if isinstance(node.raw, ClosedTensor):
+                node.raw.refuse()
             return node.raw
         if isinstance(node, torch.nn.Module):
             refuse_hidden_tensors(node, operation)

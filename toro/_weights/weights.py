@@ -13,7 +13,7 @@ import torch
 
 from toro._compat.autograd import in_transform
 from toro._compat.foreach import for_each
-from toro._compat.registries import pytree
+from toro._compat.registries import enter_mapping_in_pytree
 from toro._core.devices import DeviceLike, as_present_device
 from toro._core.errors import ShapeError, ToroError, blend, require_function
 from toro._core.memory import tie_of
@@ -322,14 +322,14 @@ def _adopted(node: Any, ties: dict[Hashable, Base], untracked: bool) -> Any:
     return rebuild(node, changed)
 
 
-def _flatten(weights: Weights) -> tuple[list[Any], Any]:
+def _flatten(weights: Weights) -> tuple[dict[Any, Any], Any]:
     firsts: dict[Any, Any] = {}
     names = []
     for name, item in weights.items():
         is_tensor = isinstance(item, Base) and isinstance(item.raw, torch.Tensor)
         key = item.raw if is_tensor else name
         names.append((name, firsts.setdefault(key, name)))
-    return [weights[name] for name in firsts.values()], names
+    return {name: weights[name] for name in firsts.values()}, names
 
 
 def _unflatten(items: Iterable[Any], names: Any) -> Weights:
@@ -337,16 +337,5 @@ def _unflatten(items: Iterable[Any], names: Any) -> Weights:
     return refilled(Weights(), {name: held[first] for name, first in names})
 
 
-def _flatten_with_keys(weights: Weights) -> tuple[list[tuple[Any, Any]], Any]:
-    names = _flatten(weights)[1]
-    return [(pytree.MappingKey(name), weights[name]) for name, first in names if name == first], names
-
-
 # A tie is one leaf, so that torch.func gives it one whole gradient.
-pytree.register_pytree_node(
-    Weights,
-    _flatten,
-    _unflatten,
-    serialized_type_name="toro.Weights",
-    flatten_with_keys_fn=_flatten_with_keys,
-)
+enter_mapping_in_pytree(Weights, _flatten, _unflatten)

@@ -97,7 +97,9 @@ def test_long_runs_show_progress(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0)
     monkeypatch.setattr(progress, "is_watched", lambda: True)
-    operator = toro.hessian_operator(lambda w, x: (w * x).sqr().sum(), Tensor.ones(2), [(Tensor.ones(2),)] * 2)
+    operator = toro.hessian_operator(
+        lambda w, x: (w * x).sqr().sum(), Tensor.ones(2), [(Tensor.ones(2),)] * 2
+    )
     operator.trace(2)
     operator.eigh(1)
     shown = capsys.readouterr().err

@@ -38,7 +38,9 @@ def cubic(w):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_both_matrices_match_finite_differences(name, device):
     module, x, y = problem(name, device)
-    assert_close(hessian_of(module, [(x, y)]).to_dense().raw, dense_hessian(module, x, y), atol=1e-6, rtol=1e-5)
+    assert_close(
+        hessian_of(module, [(x, y)]).to_dense().raw, dense_hessian(module, x, y), atol=1e-6, rtol=1e-5
+    )
     assert_close(ggn_of(module, [(x, y)]).to_dense().raw, dense_ggn(module, x), atol=1e-6, rtol=1e-5)
 
 
@@ -138,10 +140,13 @@ def test_a_checkpoint_in_the_loss():
 
     def recomputed(p):
         return p["0.weight"][x].checkpoint(
-            lambda h, *w: h.layer_norm([2], weight=w[0], bias=w[1], eps=0.1).linear(*w[2:]), *list(p.values())[1:]
+            lambda h, *w: h.layer_norm([2], weight=w[0], bias=w[1], eps=0.1).linear(*w[2:]),
+            *list(p.values())[1:],
         )
 
-    assert_close(toro.hessian_operator(lambda p: recomputed(p).cross_entropy(y), params).to_dense().raw, expected)
+    assert_close(
+        toro.hessian_operator(lambda p: recomputed(p).cross_entropy(y), params).to_dense().raw, expected
+    )
 
 
 def test_params_are_copied_and_the_module_is_left_alone():

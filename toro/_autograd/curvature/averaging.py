@@ -136,7 +136,9 @@ class Average:
         shares = [loss * size / samples for loss, size in zip(losses, sizes, strict=True)]
         loss = sum(shares)
         if not math.isfinite(loss):
-            raise blend(GradError, RuntimeError)(f"{self._operation}: the loss is {loss} at these parameters.")
+            raise blend(GradError, RuntimeError)(
+                f"{self._operation}: the loss is {loss} at these parameters."
+            )
         if not self.batch_count:
             self.batch_count, self._loss = len(sizes), loss
         if abs(loss - self._loss) > self._tolerance * sum(map(abs, shares)) + self._layout.eps:

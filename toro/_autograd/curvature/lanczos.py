@@ -46,7 +46,9 @@ class _Search:
     Vectors stay on their device. The small projected matrix is in float64 on the CPU.
     """
 
-    def __init__(self, product: Product, draw: Callable[[], torch.Tensor], tol: float, max_steps: int) -> None:
+    def __init__(
+        self, product: Product, draw: Callable[[], torch.Tensor], tol: float, max_steps: int
+    ) -> None:
         self._product, self._draw, self._tol, self._max_steps = product, draw, tol, max_steps
         self._norm = 0.0
         # Whether the last run has spanned the whole space, and so has missed nothing.

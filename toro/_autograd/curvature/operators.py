@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,10 +14,10 @@ import torch
 
 from toro._autograd.curvature import conjugate_gradients, lanczos
 from toro._autograd.curvature.averaging import Average, Record
-from toro._autograd.curvature.vectors import Product
 from toro._autograd.curvature.layout import Layout
 from toro._autograd.curvature.products import record_ggn, record_hessian
 from toro._autograd.curvature.spectrum import Spectrum, quadrature
+from toro._autograd.curvature.vectors import Product
 from toro._autograd.torch_func import Function
 from toro._compat.autograd import in_transform
 from toro._core.errors import GradError, ShapeError, ToroError, blend, require_function
@@ -141,7 +141,11 @@ class Operator:
         generator = self._generator(seed, "eigh")
         with self._working("eigh", max_steps, "at most ") as product:
             values, vectors = lanczos.largest(
-                lambda rows: sign * product(rows), lambda: self._layout.normal(1, generator)[0], k, accuracy, max_steps
+                lambda rows: sign * product(rows),
+                lambda: self._layout.normal(1, generator)[0],
+                k,
+                accuracy,
+                max_steps,
             )
         return wrap_one(sign * values), [self._layout.tree(vector) for vector in vectors]
 
@@ -163,7 +167,10 @@ class Operator:
         _require_count(steps, "spectrum", "steps")
         generator = self._generator(seed, "spectrum")
         with self._working("spectrum", probes * steps) as product:
-            found = [quadrature(product, self._layout.normal(len(b), generator), steps) for b in self._blocks(probes)]
+            found = [
+                quadrature(product, self._layout.normal(len(b), generator), steps)
+                for b in self._blocks(probes)
+            ]
         nodes, weights = map(torch.cat, zip(*found, strict=True))
         values, order = nodes.sort()
         return Spectrum(wrap_one(values), wrap_one(weights[order] / probes), self._layout.size)

@@ -37,7 +37,9 @@ def record_hessian(f: Function, layout: Layout, batch: Sequence[Any]) -> Recorde
 def record_ggn(model_fn: Function, loss_fn: Function, layout: Layout, batch: Sequence[Any]) -> Recorded:
     """`Jᵀ H J`, for the Jacobian `J` of the outputs and the loss's Hessian `H` by the outputs."""
     if len(batch) != 2:
-        raise blend(ToroError, ValueError)(f"ggn_operator: a batch is (inputs, targets), not {sketch(batch)}.")
+        raise blend(ToroError, ValueError)(
+            f"ggn_operator: a batch is (inputs, targets), not {sketch(batch)}."
+        )
     params = layout.tensors
     result = Flat(model_fn(layout.variables.fill(params), batch[0]))
     outputs = [tensor for tensor in result.tensors if tensor.requires_grad]

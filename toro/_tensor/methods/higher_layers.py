@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class HigherLayers(Base):
-    """Transforms and custom gradients as links in a chain."""
+    """Transforms, custom gradients, fusion and a training step, as links in a chain."""
 
     __slots__ = ()
 
@@ -30,19 +30,33 @@ class HigherLayers(Base):
         *,
         allow_unused: bool = False,
         retain_graph: bool = True,
+        cotangent: TensorLike | None = None,
     ) -> Tensor: ...
     @overload
     def grad_wrt(
-        self, x: Any, create_graph: bool = False, *, allow_unused: bool = False, retain_graph: bool = True
+        self,
+        x: Any,
+        create_graph: bool = False,
+        *,
+        allow_unused: bool = False,
+        retain_graph: bool = True,
+        cotangent: TensorLike | None = None,
     ) -> Any: ...
     def grad_wrt(
-        self, x: Any, create_graph: bool = False, *, allow_unused: bool = False, retain_graph: bool = True
+        self,
+        x: Any,
+        create_graph: bool = False,
+        *,
+        allow_unused: bool = False,
+        retain_graph: bool = True,
+        cotangent: TensorLike | None = None,
     ) -> Any:
         """The gradient of this loss with respect to `x`: a tensor, a module or a tree of them.
 
         `grad` is left alone, and the graph is kept for further calls unless `retain_graph` is false.
         An input that the loss does not depend on raises `GradError`, or gets zeros with `allow_unused`.
-        With `create_graph`, the result can be differentiated again, to any order.
+        With `create_graph`, the result can be differentiated again, to any order. If this tensor is not one
+        number, `cotangent` gives each of its elements a weight.
 
         >>> x = Tensor(2.0).with_grad()
         >>> x.pow(3).grad_wrt(x, create_graph=True).grad_wrt(x).item()
@@ -50,7 +64,7 @@ class HigherLayers(Base):
         """
         from toro._autograd.grad_wrt import grad_wrt
 
-        return grad_wrt(self.raw, x, create_graph, allow_unused, retain_graph)
+        return grad_wrt(self.raw, x, create_graph, allow_unused, retain_graph, cotangent)
 
     def grad_of(self, f: Callable[..., TensorLike], /, *args: Any) -> Tensor:
         """The gradient of the scalar `f(self, *args)` at this point, which need not be tracked."""

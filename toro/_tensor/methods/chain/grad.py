@@ -9,6 +9,7 @@ import torch
 from torch import Tensor as Raw
 from torch.utils.hooks import RemovableHandle
 
+from toro._core.backward_nodes import RETAINING
 from toro._core.errors import GradError, blend
 from toro._explain import describe
 from toro._tensor import ops
@@ -113,7 +114,10 @@ class Grad(Base):
 
     def retain_grad(self) -> Tensor:
         """Keep the gradient of this tensor too, though it is not a leaf."""
-        return self._update(Raw.retain_grad)
+        self._update(Raw.retain_grad)
+        if not torch.compiler.is_dynamo_compiling():
+            RETAINING[id(self.raw)] = self.raw
+        return self  # type: ignore[return-value]
 
     @property
     def retains_grad(self) -> bool:

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor as Raw
 
+from toro._core.formulas.first_order import mended
 from toro._tensor import ops, results
 from toro._tensor.aliases import Ints, TensorLike
 from toro._tensor.base import Base, call, given
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
+
+_det = mended(torch.det)
 
 
 class LinearAlgebra(Base):
@@ -27,7 +30,7 @@ class LinearAlgebra(Base):
 
     def det(self) -> Tensor:
         """The determinant of each matrix."""
-        return self._unary(ops.det)
+        return self._unary(_det)
 
     def logdet(self) -> Tensor:
         """The logarithm of the determinant, and NaN where that is negative."""

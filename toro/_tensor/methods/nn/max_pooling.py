@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING, Literal, overload
 
 import torch.nn.functional as F
 
+from toro._core.formulas.first_order import mended
 from toro._tensor.aliases import Ints, TensorLike
 from toro._tensor.base import Base, call
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
+
+_unpool1d, _unpool2d, _unpool3d = map(mended, (F.max_unpool1d, F.max_unpool2d, F.max_unpool3d))
 
 
 class MaxPooling(Base):
@@ -160,7 +163,7 @@ class MaxPooling(Base):
         output_size: Ints | None = None,
     ) -> Tensor:
         """Put the maxima of `max_pool1d` back at `indices`, among zeros."""
-        return call(F.max_unpool1d, self, indices, kernel_size, stride, padding, output_size)
+        return call(_unpool1d, self, indices, kernel_size, stride, padding, output_size)
 
     def max_unpool2d(
         self,
@@ -171,7 +174,7 @@ class MaxPooling(Base):
         output_size: Ints | None = None,
     ) -> Tensor:
         """Put the maxima of `max_pool2d` back at `indices`, among zeros."""
-        return call(F.max_unpool2d, self, indices, kernel_size, stride, padding, output_size)
+        return call(_unpool2d, self, indices, kernel_size, stride, padding, output_size)
 
     def max_unpool3d(
         self,
@@ -182,7 +185,7 @@ class MaxPooling(Base):
         output_size: Ints | None = None,
     ) -> Tensor:
         """Put the maxima of `max_pool3d` back at `indices`, among zeros."""
-        return call(F.max_unpool3d, self, indices, kernel_size, stride, padding, output_size)
+        return call(_unpool3d, self, indices, kernel_size, stride, padding, output_size)
 
     @overload
     def adaptive_max_pool1d(self, output_size: Ints, return_indices: Literal[False] = False) -> Tensor: ...

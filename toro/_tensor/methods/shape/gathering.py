@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor as Raw
 
+from toro._core.formulas.first_order import mended
 from toro._tensor import ops
 from toro._tensor.aliases import Number, Operand, TensorLike
 from toro._tensor.base import Base, call, given
 
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
+
+_as_strided_scatter = mended(torch.as_strided_scatter)
 
 
 class Gathering(Base):
@@ -191,4 +195,4 @@ class Gathering(Base):
         self, src: TensorLike, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
     ) -> Tensor:
         """A copy in which the elements that `as_strided` gives are `src`."""
-        return call(Raw.as_strided_scatter, self, src, size, stride, storage_offset)
+        return call(_as_strided_scatter, self, src, size, stride, storage_offset)
