@@ -36,16 +36,22 @@ plugins:
 nav:
   - Guide: index.md
   - coming-from.md
-  - surface.md
-  - interop.md
+  - training.md
   - seeing.md
   - autograd.md
+  - curvature.md
   - persistence.md
+  - loading-models.md
+  - weights.md
+  - checkpoints.md
+  - surface.md
+  - interop.md
   - contracts.md
   - layout.md
   - frames.md
   - scaling.md
   - compiling.md
   - performance.md
+  - file-formats.md
   - architecture.md
   - reference.md

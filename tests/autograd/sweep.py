@@ -21,9 +21,9 @@ def entries():
     """Each differentiable entry of the database with one method that stands for it, by name."""
     found = {}
     for method, op in database.cases():
-        if op.supports_autograd and torch.float64 in op.supported_backward_dtypes("cpu"):
-            if not method.endswith("_") and op.name not in _NO_DIFFERENCES:
-                found.setdefault(f"{op.name}.{op.variant_test_name}".rstrip("."), (method, op))
+        is_differentiable = op.supports_autograd and torch.float64 in op.supported_backward_dtypes("cpu")
+        if is_differentiable and not method.endswith("_") and op.name not in _NO_DIFFERENCES:
+            found.setdefault(f"{op.name}.{op.variant_test_name}".rstrip("."), (method, op))
     return found
 
 

@@ -22,7 +22,14 @@ TABLE = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
 LAYERS = re.findall(r"^\| `(\w+)(?:/|\.py)` \|", TABLE, re.MULTILINE)
 UPWARD = "toro._tensor.methods.higher_layers"
 # They import an extra, or a part of torch that is slow to import.
-LATE = ("toro._frame.tables.", "toro._matching.field", "toro._tensor.protocols.pydantic_field")
+LATE = (
+    "toro._distributed.placing",
+    "toro._frame.tables.",
+    "toro._matching.field",
+    "toro._tensor.protocols.pydantic_field",
+    "toro._training.checkpoints.joint_saving",
+    "toro._weights.filling.resharding",
+)
 
 
 def _layer(module):
@@ -87,6 +94,7 @@ def test_private_names_of_other_libraries_stay_in_compat():
     outside = {m: list(ast.walk(tree)) for m, tree in TREES.items() if not m.startswith("toro._compat")}
     # Named tuples and `sys` start public names with an underscore.
     known = {_defined(node) for nodes in outside.values() for node in nodes} | {
+        "_asdict",
         "_make",
         "_fields",
         "_replace",

@@ -35,7 +35,7 @@ def grad_wrt(
     create_graph: bool,
     allow_unused: bool,
     retain_graph: bool,
-    cotangent: Any,
+    cotangent: Any = None,
 ) -> Any:
     """The gradients of `loss`, weighted by `cotangent`, in the structure of `x`, as Tensors."""
     cotangent = unwrap(cotangent)

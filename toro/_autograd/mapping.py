@@ -55,7 +55,7 @@ def mapped(
     each = torch.func.vmap(
         named_after(f, plain),
         tuple(in_axes),
-        out_dims if type(out_dims) is int else out_axes,
+        out_dims if type(out_dims) is int else out_axes,  # type: ignore[arg-type]
         randomness,
         chunk_size=chunk_size,
     )

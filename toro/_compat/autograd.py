@@ -62,7 +62,7 @@ def saving_hook() -> object:
 
 @needs_torch("toro.functional")
 def next_node_number() -> int:
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[no-any-return, attr-defined]
+    return torch._C._autograd._get_sequence_nr()
 
 
 @needs_torch("toro.functional")

@@ -191,7 +191,7 @@ def blind_spot(tensor: Any) -> Spot | None:
         if spot := spots.get(owner.f_code.co_name) or spots.get(None):
             return spot if spot.applies(tensor, owner) else None
     elif module.startswith("torch._dynamo."):
-        prepare_tracer(type(tensor))
+        prepare_tracer(type(tensor))  # type: ignore[arg-type]
     if assigned_attribute(frame) in ("grad", "data"):
         return _ASSIGNMENT
     return _APPLY if APPLY_IS_NATIVE and torch.is_grad_enabled() and calls_native_apply(frame) else None

@@ -47,4 +47,4 @@ def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
 
     `torch.utils.swap_tensors` refuses a tensor that has a weak reference, as every weight of an RNN has.
     """
-    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(first, second)

@@ -31,7 +31,7 @@ def unobserved() -> Iterator[None]:
 @needs_torch("checkpoint")
 def function_modes() -> list[torch.overrides.TorchFunctionMode]:
     """The modes in force on this thread. A checkpoint would recompute without them, and so differently."""
-    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return, no-untyped-call]
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
 
 
 @needs_torch("watch")

@@ -32,7 +32,7 @@ def make_parameter(leaf: torch.Tensor) -> None:
     if type(leaf) is torch.Tensor:
         leaf.__class__ = nn.Parameter
     else:
-        leaf._is_param = True  # type: ignore[attr-defined]
+        leaf._is_param = True
 
 
 def is_computing(module: nn.Module) -> bool:

@@ -110,7 +110,7 @@ def select(tree: dict[Any, Any], keys: Iterable[Any], file: str) -> dict[Any, An
     for name in found:
         for dot in re.finditer(r"\.", name):
             under.get(name[: dot.start()], []).append(name)
-    paths = set()
+    paths: set[Path] = set()
     for key, names in under.items():
         if key not in found and not names:
             raise no_such_key(key, list(found), file)

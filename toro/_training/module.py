@@ -98,7 +98,7 @@ class Module(nn.Module):
         @overload
         def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
-    @compiled_only_inside
+    @compiled_only_inside  # type: ignore[misc]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Hooks run between here and `forward`, and torch's work only on its own tensors.
         plain, has_tensors = [], False
@@ -145,7 +145,7 @@ class Module(nn.Module):
         raw = value.raw if type(value) is Tensor else value
         if PARAMETERS in state and name in state[PARAMETERS]:
             if raw is None or raw is not state[PARAMETERS][name]:
-                super().__setattr__(name, None if raw is None else self._as_parameter(name, raw))
+                super().__setattr__(name, None if raw is None else self._as_parameter(name, raw))  # type: ignore[arg-type]
         elif BUFFERS in state and name in state[BUFFERS]:
             if isinstance(raw, nn.Module) or (_is_trainable(raw) and not is_computing(self)):
                 raise self._refusal(

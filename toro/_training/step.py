@@ -210,7 +210,7 @@ def _check(optimizers: list[Any], clip: Any, schedulers: list[Any], scaler: Any,
             raise _refusal(
                 f"scheduler is a learning rate scheduler, or a list of them, not {name}", TypeError
             )
-        if _needs_argument(type(getattr(scheduler, "scheduler", scheduler))):
+        if _needs_argument(type(getattr(scheduler, "scheduler", scheduler))):  # type: ignore[arg-type]
             raise _refusal(f"{name}.step needs an argument, such as a metric. Call it yourself", TypeError)
         if not any(_drives(scheduler, optimizer) for optimizer in optimizers):
             raise _refusal(f"the {name} was made for another optimizer. Make one for this optimizer")
@@ -220,7 +220,7 @@ def _check_optimizer(optimizer: Any, accumulate: Any) -> None:
     if not (hasattr(optimizer, "param_groups") and hasattr(type(optimizer), "step")):
         raise _refusal(f"expected an optimizer, or a list of them, not {type(optimizer).__name__}", TypeError)
     for kind in (type(optimizer), type(getattr(optimizer, "optimizer", optimizer))):
-        if _needs_argument(kind):
+        if _needs_argument(kind):  # type: ignore[arg-type]
             raise blend(GradError, TypeError)(
                 f"minimize: {kind.__name__} computes the loss several times a step. Use optimizer.step(closure)."
             )

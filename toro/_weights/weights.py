@@ -87,7 +87,7 @@ class Weights(Tying):
         if type(source) is tuple and not source and not named:
             return
         untracked = isinstance(source, torch.nn.Module)
-        state = plain(source, "Weights") if untracked else source
+        state: Any = plain(source, "Weights") if untracked else source
         try:
             items = dict(state, **named)
         except (TypeError, ValueError):

@@ -135,7 +135,7 @@ def test_the_gauss_newton_matrix_of_a_model_with_several_outputs():
 def test_a_checkpoint_in_the_loss():
     module = nn.Sequential(nn.Embedding(3, 2), nn.LayerNorm(2, eps=0.1), nn.Linear(2, 2)).double()
     x, y = torch.tensor([0, 2, 2]), torch.tensor([0, 1, 0])
-    apply, params = toro.functional(module)
+    _, params = toro.functional(module)
     expected = dense_hessian(module, x, y)
 
     def recomputed(p):
@@ -247,7 +247,7 @@ def test_dropout_is_refused_and_eval_cures_it(make, size):
 
 
 def test_noise_that_leaves_the_loss_alone_is_refused():
-    with pytest.raises(toro.GradError, match="not deterministic.*two products"):
+    with pytest.raises(toro.GradError, match=r"not deterministic.*two products"):
         toro.hessian_operator(lambda w: w.dropout(0.5, training=True).sqr().sum(), Tensor.zeros(40))
 
 

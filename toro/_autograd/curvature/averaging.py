@@ -84,7 +84,7 @@ class Average:
         """Two passes with the same random vectors. With none, only the forward passes run."""
         rows = self._layout.normal(vectors, torch.Generator(self._layout.device))
         try:
-            total = 2 * len(self._data)
+            total = 2 * len(self._data)  # type: ignore[arg-type]
         except TypeError:
             total = 0
         with Progress(self._operation, "", total, not total, of="2 passes that check the loss") as progress:

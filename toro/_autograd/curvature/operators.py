@@ -218,13 +218,13 @@ class Operator:
         if isinstance(raw, torch.Tensor):
             if raw.dim() in (1, 2) and len(raw) == layout.size and not raw.is_complex():
                 rows = (raw[None] if raw.dim() == 1 else raw.T).to(layout.device, layout.dtype).contiguous()
-                return wrap_one(_Symmetric.apply(rows, linear).T.reshape(raw.shape))
+                return wrap_one(_symmetric(rows, linear).T.reshape(raw.shape))
             if not isinstance(layout.variables.tree, Tensor):
                 raise blend(ShapeError, ValueError)(
                     f"{operation}: {name} is a tree like params, or a real vector or matrix with {layout.size:,}"
                     f" rows, not {describe(raw)}."
                 )
-        return layout.tree(_Symmetric.apply(layout.vector(operand, operation, name)[None], linear)[0])
+        return layout.tree(_symmetric(layout.vector(operand, operation, name)[None], linear)[0])
 
     def _probed(self, probes: int, seed: int, operation: str) -> Iterator[torch.Tensor]:
         """`z * (H @ z)` for vectors `z` of random signs, as blocks of rows."""
@@ -260,7 +260,10 @@ class _Symmetric(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _Symmetric.apply(grads[0], ctx.linear), None
+        return _symmetric(grads[0], ctx.linear), None
+
+
+_symmetric: Callable[[torch.Tensor, Product], torch.Tensor] = _Symmetric.apply
 
 
 def _refuse_transform(operation: str) -> None:

@@ -171,6 +171,6 @@ def _results(step: Step, operands: list[Any], outcome: Outcome) -> Any:
 
 # Set from here, since a recorded step makes instances of both classes.
 for _kind in (Symbolic, Size):
-    _kind.__torch_function__ = classmethod(  # type: ignore[union-attr]
+    _kind.__torch_function__ = classmethod(  # type: ignore[assignment, method-assign]
         lambda _, func, types, args=(), kwargs=None: record(func, types, args, kwargs or {})
     )

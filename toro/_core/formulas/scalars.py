@@ -33,7 +33,7 @@ def logcumsumexp(input: Raw, dim: int) -> Raw:
 
 def _scan(combine: Callable[[Raw, Raw], Raw], input: Raw, dim: int) -> Raw:
     """Each round doubles the number of earlier elements that each element has taken in."""
-    x, reach = torch.atleast_1d(wide(input)).movedim(dim, 0), 1  # type: ignore[no-untyped-call]
+    x, reach = torch.atleast_1d(wide(input)).movedim(dim, 0), 1
     while reach < len(x):
         x = torch.cat([x[:reach], combine(x[:-reach], x[reach:])])
         reach *= 2

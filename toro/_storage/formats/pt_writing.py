@@ -40,7 +40,7 @@ class _Pickler(pickle.Pickler):
             found = describe(self, obj)
             return found and (*found[:3], "cpu", *found[4:])
 
-        cls.persistent_id = persistent_id  # type: ignore[method-assign]
+        cls.persistent_id = persistent_id  # type: ignore[assignment, method-assign]
 
     def __init__(self, file: BinaryIO, protocol: int) -> None:
         super().__init__(file, protocol)

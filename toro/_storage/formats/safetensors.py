@@ -159,8 +159,9 @@ def read(blob: Blob, verify: bool) -> Archive:
     is_checked = len(sums) == len(spans) if intact else _was_edited(raw, notes)
     if is_checked:
         # Another program may have renamed, reordered or dropped tensors, so any of the checksums will do.
-        for span, crc in zip(spans.values(), sums if intact else [frozenset(sums)] * len(spans), strict=True):
-            span.crc = crc
+        any_sum = frozenset(sums)
+        for i, span in enumerate(spans.values()):
+            span.crc = sums[i] if intact else any_sum
     elif notes and verify:
         raise mismatch(blob.name, "its header")
     try:
@@ -191,7 +192,7 @@ def _checked_header(blob: Blob) -> bytes:
         raise truncated(blob.name, blob.size, 8 + length, exactly=False)
     opening = blob.read(0, 8 + length)
     try:
-        safetensors.deserialize(opening)
+        safetensors.deserialize(opening)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         # Its last check, that the data follows, is the only one that a header alone must fail.
         if not str(error).endswith("file not fully covered"):

@@ -175,7 +175,7 @@ def _explain(error: Exception, file: str, pickled: bytes) -> FormatError:
     ):
         return whole_module(file, b".".join(module.groups()).decode())
     if operand := re.search(r"Unsupported operand (\d+)", cause):
-        opcode = pickletools.code2op.get(chr(int(operand[1])))
+        opcode = next((op for op in pickletools.opcodes if ord(op.code) == int(operand[1])), None)
         if opcode is not None:
             return unreadable(
                 file, f"uses pickle's instruction {opcode.name}, as some files from Python 2 do"

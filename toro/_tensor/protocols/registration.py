@@ -6,10 +6,10 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.utils.data import default_collate
 
 from toro._compat.registries import enter_in_collation, enter_in_einops, enter_in_pytree
-from toro._tensor.base import call, wrap_one
+from toro._tensor.base import Base, call, wrap_one
 
 
-def register(cls: type) -> None:
+def register(cls: type[Base]) -> None:
     # Not `cls(...)`: torch also rebuilds trees around axis numbers and other stand-ins for tensors.
     enter_in_pytree(cls, wrap_one)
     enter_in_collation(cls, lambda batch: call(default_collate, batch))

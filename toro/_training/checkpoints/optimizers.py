@@ -179,7 +179,7 @@ def _as_gradient(saved: torch.Tensor | None, parameter: torch.Tensor) -> torch.T
         return None if saved is None else saved.to(parameter.dtype)
     if is_lazy(parameter):
         return saved.to(parameter.device, parameter.dtype)
-    dtype = parameter.grad_dtype or saved.dtype  # type: ignore[attr-defined]
+    dtype = parameter.grad_dtype or saved.dtype
     if saved.layout is not torch.strided:
         return saved.to(parameter.device, dtype)
     return torch.empty_like(parameter, dtype=dtype).copy_(saved)

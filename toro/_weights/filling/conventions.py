@@ -51,7 +51,7 @@ class Conventions:
 
     def guesses(self, names: Collection[str]) -> dict[str, Guess]:
         """What each of a file's `names` stands for, where that is another of the model's names."""
-        slots, found = self._model.slots, {}
+        slots, found = self._model.slots, dict[str, Guess]()
         for prefix, inside in self._by_declarer(names).items():
             if any(name not in slots for name in inside):
                 found |= self._declared(prefix, inside)

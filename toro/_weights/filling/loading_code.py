@@ -74,7 +74,7 @@ class LoadingCode:
             result = self._root.load_state_dict(state, **({"strict": False} if takes_options else {}))
         # An override may return nothing, and may not reach torch's code either.
         verdicts += [result] if hasattr(result, "missing_keys") else []
-        missing, unexpected = slots - given.keys(), [name for name in given if name not in slots]
+        missing, unexpected = list(slots - given.keys()), [name for name in given if name not in slots]
         if verdicts:
             missing, unexpected = (
                 [self._seen.get(k) or self._name(k) for k in keys] for keys in verdicts[-1]

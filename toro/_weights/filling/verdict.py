@@ -97,5 +97,5 @@ class Judge:
 
 def shapes_of(names: Collection[str], tensors: Mapping[str, Any]) -> advice.Shapes:
     """The shapes of those of `names` that have one."""
-    known = (name for name in names if not is_lazy(tensors.get(name)) and hasattr(tensors.get(name), "shape"))
-    return {name: tuple(tensors[name].shape) for name in known}
+    known = (name for name in names if name in tensors and not is_lazy(tensors[name]))
+    return {name: tuple(tensors[name].shape) for name in known if hasattr(tensors[name], "shape")}

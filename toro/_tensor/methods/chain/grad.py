@@ -9,6 +9,7 @@ import torch
 from torch import Tensor as Raw
 from torch.utils.hooks import RemovableHandle
 
+from toro._compat.fused_nodes import repaired
 from toro._core.backward_nodes import RETAINING
 from toro._core.errors import GradError, blend
 from toro._explain import describe
@@ -84,7 +85,10 @@ class Grad(Base):
         inputs: TensorLike | Sequence[TensorLike] | None = None,
     ) -> Tensor:
         """Add this tensor's gradient to the `grad` of each leaf that it depends on."""
-        return self._update(Raw.backward, gradient, retain_graph, create_graph, inputs)
+        if not create_graph:
+            return self._update(Raw.backward, gradient, retain_graph, create_graph, inputs)
+        with repaired(self.raw):
+            return self._update(Raw.backward, gradient, retain_graph, create_graph, inputs)
 
     def detach(self) -> Tensor:
         """The same memory, cut off from the graph."""
