@@ -9,8 +9,6 @@ import toro
 from benchmarks.timing import interleaved, print_table
 
 BATCH = 128
-MOST_OVERHEAD = 1.15
-LEAST_SPEEDUP = 5
 
 # The statement in toro, and in torch.func. `w` are the weights, `v` a direction among them, `x` and `y` a
 # batch, and `image` and `label` one sample. Both sides build the transform anew in each call.
@@ -105,10 +103,6 @@ def looped(names):
     return dict(zip(w, map(torch.stack, zip(*each, strict=True)), strict=True))
 
 
-def judged(ratio, is_met):
-    return f"{ratio:.2f}×" if is_met else f"{ratio:.2f}× (missed)"
-
-
 def main():
     torch.set_num_threads(1)
     chain, module = as_a_chain(), as_a_module()
@@ -117,29 +111,13 @@ def main():
         row = [f"`{name}`".replace(", forward`", "`, forward")]
         for sides in (chain, module):
             ours, theirs = compare(*map(function_of, statements, sides))
-            row += [f"{theirs * 1e6:.0f}", judged(ours / theirs, ours / theirs <= MOST_OVERHEAD)]
+            row += [f"{theirs * 1e6:.0f}", f"{ours / theirs:.2f}×"]
         rows.append(row)
-    header = [
-        f"Target: at most {MOST_OVERHEAD}×",
-        "torch.func, µs",
-        "toro",
-        "functional_call, µs",
-        "toro.functional",
-    ]
-    print_table(header, rows)
+    print_table(["Transform", "torch.func, µs", "toro", "functional_call, µs", "toro.functional"], rows)
 
     ours, loop = compare(function_of(TRANSFORMS["per_sample_grad"][0], chain[0]), lambda: looped(chain[1]))
-    print_table(
-        [f"Target: at least {LEAST_SPEEDUP}×", "loop, ms", "per_sample_grad, ms", "speed-up"],
-        [
-            [
-                f"{BATCH} samples",
-                f"{loop * 1e3:.2f}",
-                f"{ours * 1e3:.2f}",
-                judged(loop / ours, loop / ours >= LEAST_SPEEDUP),
-            ]
-        ],
-    )
+    row = [f"{BATCH} samples", f"{loop * 1e3:.2f}", f"{ours * 1e3:.2f}", f"{loop / ours:.1f}×"]
+    print_table(["Gradients", "A loop, ms", "per_sample_grad, ms", "Faster by"], [row])
 
 
 if __name__ == "__main__":

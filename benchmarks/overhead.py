@@ -12,7 +12,7 @@ from benchmarks.timing import interleaved, print_table
 from toro import I, S, Tensor
 
 # Each row: the statement in torch, in toro, and in EagerPy if it has the operation.
-# This list is fixed: the targets are stated over it, and tuning must not choose it.
+# This list is fixed, so that tuning cannot choose what the headline figure is measured on.
 COMMON = [
     *[
         (code, code, code)
