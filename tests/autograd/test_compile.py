@@ -79,7 +79,7 @@ def test_a_training_step_on_a_module_compiles_whole():
         return toro.tree_map(lambda p, g: p - g.mean(0), params, grads)
 
     expected = {"weight": module.weight.detach() - x.mean(0), "bias": module.bias.detach() - 1}
-    assert_same(compiled(step, whole=True)(params, Tensor(x)), expected)
+    assert_same(compiled(step, whole=True)(params, Tensor(x)), toro.Weights(expected))
 
 
 # Each has the value x, and the slope beside it.

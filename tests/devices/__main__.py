@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-NEEDED = ("torch", "numpy", "einops", "pytest")
+NEEDED = ("torch", "numpy", "einops", "safetensors", "zlib_ng", "pytest")
 _ABSENT = re.compile(r"ModuleNotFoundError: No module named '(?!toro\b|tests\b|torch\b)(\w+)'")
 
 if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def run(tmp_path):
     """Run a module on a machine that has no GPU and none of these packages."""
-    for name in ("zlib_ng", "safetensors", "expecttest", "matplotlib"):
+    for name in ("expecttest", "matplotlib"):
         (tmp_path / f"{name}.py").write_text(f'raise ModuleNotFoundError("No module named {name!r}")')
     path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
     options = {

@@ -137,7 +137,7 @@ def test_a_load_that_fails_on_one_rank_changes_nothing_on_any(tmp_path):
         assert torch.equal(torch.get_rng_state(), generator)
 
     fails(
-        FormatError, r"00003-of-00003.safetensors is damaged: the data of 'model.rows\[4:7,0:4\]'", "damaged"
+        FormatError, r"00003-of-00003.safetensors is damaged.* the data of 'model.rows\[4:7,0:4\]'", "damaged"
     )
     fails(FileNotFoundError, "absent", ["good", "absent"][rank])
     fails(FormatError, "are different saves", ["good", "other"][rank])

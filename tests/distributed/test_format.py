@@ -74,7 +74,7 @@ def test_the_pieces_can_be_joined_without_toro():
 def test_damage_to_a_piece_is_found_and_named(folder, capsys):
     assert main(["inspect", "--verify", str(folder)]) == 0
     flip_inside(_shard(folder, 3), ROWS[2:])
-    with pytest.raises(FormatError, match=r"00003-of-00003.* damaged: the data of 'model.rows\[2:3,0:2\]'"):
+    with pytest.raises(FormatError, match=r"00003-of-00003.* damaged.* the data of 'model.rows\[2:3,0:2\]'"):
         toro.load(folder)
     assert main(["inspect", "--verify", str(folder)]) == 3
     assert "model.rows[2:3,0:2]" in capsys.readouterr().err
@@ -125,7 +125,7 @@ def test_no_file_of_another_save_is_taken_and_no_code_runs(tmp_path):
         toro.load(first)
 
     torch.save({"model": _Planted(marker)}, _shard(first, 1))
-    with pytest.raises(FormatError, match="could run code"):
+    with pytest.raises(FormatError, match="a shard from another save"):
         toro.load_checkpoint(first)
     native = tmp_path / "native"
     native.mkdir()

@@ -14,7 +14,7 @@ import torch
 from torch.autograd import forward_ad
 
 from toro._compat.compiler import at_compile_time
-from toro._core.backward_nodes import graph_of, inputs_of, node_of
+from toro._core.backward_nodes import graph_of, inputs_of
 from toro._core.errors import GradError, blend
 from toro._tensor.trees import Flat
 
@@ -85,10 +85,10 @@ def _uses_own(params: Flat, outputs: list[torch.Tensor], start: int) -> bool:
     modules = [module for each in _idle(names, start) if (module := each.module()) is not None]
     if not modules:
         return False
-    own = {
-        node_of(p) for m in modules for name, p in m.named_parameters() if name in names and p.requires_grad
-    }
-    # The variables may be computed from the module's parameters, as in meta-learning.
-    given = {node_of(x) for x in map(torch.func.debug_unwrap, params.tensors) if x.requires_grad}
-    graph = graph_of(plain, lambda node: [] if node in given else inputs_of(node))
-    return not (own - given).isdisjoint(graph)
+    own = {id(p) for module in modules for name, p in module.named_parameters() if name in names}
+    # The variables may be the module's parameters, or be computed from them, as in meta-learning.
+    given = [torch.func.debug_unwrap(x) for x in params.tensors]
+    own -= set(map(id, given))
+    makers = {x.grad_fn for x in given}
+    graph = graph_of(plain, lambda node: [] if node in makers else inputs_of(node))
+    return any(id(node.variable) in own for node in graph if hasattr(node, "variable"))

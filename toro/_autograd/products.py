@@ -84,12 +84,18 @@ def hvp(f: Function, primals: Any, tangents: Any, *args: Any, mode: Mode = "reve
     def multiply(
         variables: list[torch.Tensor], fixed: list[torch.Tensor], directions: list[torch.Tensor]
     ) -> Any:
-        def gradient(x: list[torch.Tensor]) -> Any:
+        def gradient(x: list[torch.Tensor], fixed: list[torch.Tensor]) -> Any:
             return torch.func.grad(call.loss, has_aux=True)(x, fixed)[0]
 
+        def slope(x: list[torch.Tensor], fixed: list[torch.Tensor]) -> Any:
+            return sum(
+                [(g * v.conj()).real.sum() for g, v in zip(gradient(x, fixed), directions, strict=True)]
+            )
+
         if mode == "forward":
-            return torch.func.jvp(gradient, (variables,), (directions,))[1]
-        return torch.func.vjp(gradient, variables)[1](directions)[0]
+            return torch.func.jvp(lambda x: gradient(x, fixed), (variables,), (directions,))[1]
+        # Unlike `vjp`, `grad` takes the fixed tensors too, and so lets `f` write to them.
+        return torch.func.grad(slope)(variables, fixed)
 
     directions = _shaped_like(call.varied, tangents, "hvp", "tangents")
     return call.varied.fill(separate(run("hvp", multiply, *call.arguments, directions, mode=mode)))

@@ -41,6 +41,11 @@ _MISSING = (
         "Use reverse mode: toro.grad, toro.vjp or mode='reverse'.",
     ),
     (
+        "You must implement the jvp function|flat_bdims must not be None",
+        "an autograd.Function has no jvp, which forward mode needs.",
+        "Use reverse mode: toro.grad, toro.vjp or mode='reverse'.",
+    ),
+    (
         r"derivative for '?(?:aten::)?(\w+)\S* is not implemented",
         "torch has no derivative for {}.",
         "Write that step in other operations.",

@@ -7,9 +7,10 @@ import ntpath
 import posixpath
 from dataclasses import dataclass
 
+from zlib_ng.zlib_ng import crc32
+
 from toro._storage import manifest
 from toro._storage.blob import Blob
-from toro._storage.checksums import crc32
 from toro._storage.failures import damaged, format_error
 
 SUFFIX = ".index.json"

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from toro._core.progress import Progress
 from toro._storage.archive import Span
 from toro._storage.blob import Blob, DiskBlob
-from toro._storage.checksums import crc32, crc32_combine
 from toro._storage.failures import mismatch
 from toro._storage.memory import CHUNK, bytes_of, prefer_huge_pages
 

@@ -20,5 +20,5 @@ def counter(monkeypatch):
     """Counts compilations, and puts a quick backend in place of the default."""
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
-    monkeypatch.setattr(fuser._torch_private, "missing_cpp_compiler", lambda: None)
+    monkeypatch.setattr(fuser, "missing_cpp_compiler", lambda: None)
     return counter

@@ -270,3 +270,10 @@ def test_no_grad_and_autocast_hold_for_the_steps_built_under_them():
 def test_a_symbolic_feed_extends_a_graph():
     x, y = placeholder(F32, [None]), placeholder(F32, [None])
     assert run(run(x * 2, {x: y + 1}), {y: [1, 2]}).tolist() == [4, 6]
+
+
+def test_a_run_gives_the_mended_gradient_of_a_singular_determinant():
+    matrix = toro.placeholder(torch.float32, [2, 2])
+    fed = Tensor([[1.0, 2.0], [2.0, 4.0]]).with_grad()
+    # The derivative of ad - bc.
+    assert toro.run(matrix.det(), {matrix: fed}).grad_wrt(fed).tolist() == [[4.0, -2.0], [-2.0, 1.0]]

@@ -49,7 +49,7 @@ _FAULTS = {
     **dict.fromkeys(("linalg_solve", "linalg_solve_ex"), _Fault(linalg.solve)),
     "linalg_tensorsolve": _Fault(linalg.tensorsolve),
     "logdet": _Fault(linalg.logdet),
-    "cholesky_inverse": _Fault(linalg.cholesky_inverse),
+    "cholesky_inverse": _Fault(linalg.cholesky_inverse, 1),
     "linalg_eig": _Fault(linalg.eig),
     "linalg_eigh": _Fault(linalg.eigh),
     "linalg_eigvals": _Fault(lambda input: linalg.eig(input)[0], 3),
@@ -57,7 +57,10 @@ _FAULTS = {
     "prod": _Fault(scalars.prod),
     "cumprod": _Fault(scalars.cumprod),
 }
-_ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
+_ATTENTION: dict[str, Callable[..., Any]] = {
+    "scaled_dot_product_attention": layers.masked_attention,
+    "multi_head_attention_forward": layers.attention,
+}
 # The parameter that makes a norm compute statistics. With running ones, its derivatives are right.
 _OWN_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 _SCATTERS = ("scatter_reduce", "scatter_reduce_")
@@ -76,8 +79,6 @@ class ExactKernels(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name not in self.names or kwargs.get("out") is not None:
             return func(*args, **kwargs)
-        if name in _ATTENTION:
-            return layers.attention(func, *args, **kwargs)
         given = [*args, *kwargs.values()]
         result = _exact(name, func, unwrap(args), unwrap(kwargs))
         return wrap(result) if any(isinstance(arg, Base) for arg in given) else result
@@ -88,6 +89,8 @@ def are_kernels_exact() -> bool:
 
 
 def _exact(name: str, kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name in _ATTENTION:
+        return _ATTENTION[name](kernel, *args, **kwargs)
     tensors = [arg for arg in (*args, *kwargs.values()) if is_differentiable(arg)]
     if not tensors or not all(x.layout is torch.strided and not x.is_nested and x.numel() for x in tensors):
         return kernel(*args, **kwargs)

@@ -23,6 +23,25 @@ def attention(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return kernel(*args, **kwargs)
 
 
+def masked_attention(
+    kernel: Callable[..., Raw],
+    /,
+    query: Raw,
+    key: Raw,
+    value: Raw,
+    attn_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """A query that may attend to nothing gives zeros, and in forward mode torch's derivatives of those are NaN."""
+    if type(attn_mask) is not Raw:
+        return attention(kernel, query, key, value, attn_mask, *args, **kwargs)
+    is_bool = attn_mask.dtype is torch.bool
+    is_blind = (~attn_mask if is_bool else attn_mask.isneginf()).all(-1, keepdim=True)
+    opened = attn_mask.masked_fill(is_blind, is_bool)
+    return attention(kernel, query, key, value, opened, *args, **kwargs).masked_fill(is_blind, 0)
+
+
 def layer_norm(
     input: Raw,
     normalized_shape: Sequence[int] | int,

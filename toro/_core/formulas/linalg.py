@@ -43,8 +43,12 @@ def slogdet(A: Raw) -> tuple[Raw, Raw]:
     lu, order, _ = torch.linalg.lu_factor_ex(A)
     pivots = lu.diagonal(0, -2, -1)
     swaps = (order != torch.arange(1, A.shape[-1] + 1, device=A.device)).sum(-1)
-    phases = pivots.sgn() if A.is_complex() else pivots.detach().sign()
-    return prod(phases, -1) * (1 - 2 * (swaps % 2)), pivots.abs().log().sum(-1)
+    signs = 1 - 2 * (swaps % 2)
+    if A.is_complex():
+        # `abs` and `sgn` of complex numbers lack some third derivatives.
+        logs = pivots.log().sum(-1)
+        return (1j * logs.imag).exp() * signs * (pivots != 0).all(-1), logs.real
+    return pivots.detach().sign().prod(-1) * signs, pivots.abs().log().sum(-1)
 
 
 def logdet(input: Raw) -> Raw:

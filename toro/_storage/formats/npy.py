@@ -12,13 +12,13 @@ from typing import IO, Any, BinaryIO
 import numpy as np
 import torch
 from numpy.lib import format as numpy_format
+from zlib_ng.zlib_ng import crc32
 
 from toro._core.dtypes import short_name
 from toro._core.errors import FormatError
 from toro._core.progress import Progress
 from toro._storage.archive import LONE_NAME, Archive, Span, Stored, Unreadable
 from toro._storage.blob import Blob, Cursor
-from toro._storage.checksums import crc32
 from toro._storage.failures import Unsavable, damaged, format_error, truncated
 from toro._storage.formats.writer import Writer, copy_out, is_sparse
 from toro._storage.memory import chunks, require_values

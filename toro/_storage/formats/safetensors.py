@@ -11,7 +11,9 @@ import math
 import re
 from typing import Any, BinaryIO
 
+import safetensors
 import torch
+from zlib_ng.zlib_ng import crc32
 
 from toro._core.dtypes import short_name
 from toro._core.errors import FormatError
@@ -19,7 +21,6 @@ from toro._core.progress import Progress
 from toro._storage import manifest
 from toro._storage.archive import Archive, Span, Stored, Unreadable
 from toro._storage.blob import Blob
-from toro._storage.checksums import crc32
 from toro._storage.failures import Unsavable, damaged, mismatch, truncated
 from toro._storage.formats.writer import Writer, copy_out, is_sparse
 from toro._storage.memory import chunks
@@ -183,8 +184,6 @@ def _was_edited(raw: bytes, notes: dict[str, str]) -> bool:
 
 
 def _checked_header(blob: Blob) -> bytes:
-    import safetensors  # here, so that the CUDA tests run from a checkout on a machine that lacks it
-
     length = int.from_bytes(blob.read(0, 8), "little")
     if length > HEADER_LIMIT:
         raise damaged(blob.name, f"it claims a header of {length:,} bytes, and safetensors allows 100 MB")

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import IO, BinaryIO
 
 import torch
+from zlib_ng.zlib_ng import crc32
 
 from toro._core.progress import Progress
 from toro._storage.archive import Stored
-from toro._storage.checksums import crc32
 from toro._storage.memory import objects_within
 
 

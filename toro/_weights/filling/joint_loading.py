@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from zlib_ng.zlib_ng import crc32
 
 from toro._distributed.parts import is_distributed, is_one_block, is_partial, spread
 from toro._storage import manifest
 from toro._storage.archive import Archive, Span, Stored
-from toro._storage.checksums import crc32
 from toro._storage.failures import format_error
 from toro._storage.names import leaves
 
