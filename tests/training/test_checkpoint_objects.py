@@ -1,5 +1,6 @@
 """Everything beside the model, optimizer and scheduler: further objects, accumulations, GPUs and signals."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -194,27 +195,27 @@ def test_a_signal_at_any_moment_leaves_the_old_state_or_the_new(tmp_path):
     saved, path = set_up(0), tmp_path / "c.pt"
     train(2, **saved)
     toro.save_checkpoint(path, **saved)
-    new, outcomes = states(saved), set()
+    new = states(saved)
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
 
-    def signal_at(moment):
-        """Each call and return counts, also those of C functions, such as the switch of gradient mode."""
-        events = itertools.count()
-        return lambda *_: next(events) == moment and signal.raise_signal(signal.SIGTERM)
+    def load_until(moment):
+        """Each call and return is a moment, also those of C functions, such as the switch of gradient mode."""
+        run, events, tracer = set_up(1), itertools.count(), sys.getprofile()
+        old = states(run)
+        with contextlib.suppress(SystemExit):
+            sys.setprofile(lambda *_: next(events) == moment and signal.raise_signal(signal.SIGTERM))
+            toro.load_checkpoint(path, **run)
+            sys.setprofile(tracer)
+        sys.setprofile(tracer)
+        assert torch.is_grad_enabled()
+        return "new" if same(states(run), new) else "old" if same(states(run), old) else moment, next(events)
 
     try:
-        for moment in itertools.count(0, 211):
-            run = set_up(1)
-            old, tracer = states(run), sys.getprofile()
-            try:
-                sys.setprofile(signal_at(moment))
-                toro.load_checkpoint(path, **run)
-                sys.setprofile(tracer)
-                break
-            except SystemExit:
-                sys.setprofile(tracer)
-            assert torch.is_grad_enabled()
-            outcomes.add("new" if same(states(run), new) else "old" if same(states(run), old) else moment)
+        load_until(None)  # the first load imports more
+        _, count = load_until(None)
+        outcomes = {
+            load_until(moment)[0] for moment in [*range(0, count, 211), *range(count - 200, count, 5)]
+        }
     finally:
         signal.signal(signal.SIGTERM, previous)
     assert outcomes == {"old", "new"}

@@ -152,9 +152,7 @@ def test_a_registered_name_takes_another_of_its_kind():
     assert list(block.state_dict()) == ["down.weight", "down.bias"]
 
 
-@pytest.mark.parametrize(
-    "held", [[leaf()], {"a": (leaf(),)}, [leaf() * 2], [nn.Parameter(torch.ones(1))]], ids=repr
-)
+@pytest.mark.parametrize("held", [[leaf()], {"a": (leaf(),)}, [leaf() * 2], [nn.Parameter(torch.ones(1))]])
 def test_a_container_of_tracked_tensors_is_refused(held):
     with pytest.raises(toro.GradError, match=r"Module\.held is a .* neither trained nor saved"):
         Module().held = held

@@ -119,7 +119,7 @@ def test_no_earlier_tensor_is_held_while_f_runs():
         earlier.extend(weakref.ref(t.raw.untyped_storage()) for t in (a, b, result))
         return result
 
-    tree = {f"w{i}": torch.ones(300_000) for i in range(4)}
+    tree = {f"w{i}": torch.ones(2_200_000) for i in range(4)}  # too large to share a batch
     toro.merge(f, *saved(tree, tree), out="m.safetensors")
     assert len(earlier) == 12
 

@@ -26,6 +26,8 @@ from toro._watch.origin import Origin, here
 from toro._watch.steps import Step, Steps
 
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+# As toro spells it, and users do not.
+_OWN_DETACH = torch.ops.aten.detach.default
 _VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 # These give memory as they find it, which may hold anything.
 _UNINITIALISED = frozenset(
@@ -74,7 +76,7 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         name = name_of(func)
         is_property = getattr(func, "__name__", "") in ("__get__", "__set__")
-        if (is_property and name not in _VIEW_PROPERTIES) or is_housekeeping():
+        if (is_property and name not in _VIEW_PROPERTIES) or is_housekeeping() or func is _OWN_DETACH:
             return func(*args, **kwargs)
         if func not in _BACKWARD:
             return self._run(name, func, types, args, kwargs)
