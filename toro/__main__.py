@@ -18,7 +18,7 @@ from toro._core.messages import printable
 from toro._display.outline import SCREEN
 from toro._storage.reading import check_tree
 from toro._storage.saving import parse_size
-from toro._storage.sources import open_source
+from toro._storage.sources import open_source, open_sources
 from toro._weights.diff import compare
 from toro._weights.dotted import by_name
 from toro._weights.inventory import as_json, take_inventory
@@ -61,10 +61,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    with (
-        open_source(arguments.base, variant=arguments.variant) as base,
-        open_source(arguments.other, variant=arguments.variant) as other,
-    ):
+    with open_sources([arguments.base, arguments.other], None, arguments.variant) as (base, other):
         found = compare(by_name(base.tree), by_name(other.tree), base.name, other.name)
     shown = found.sorted() if arguments.sort else found
     folds = not arguments.all and sys.stdout.isatty() and len(found) + len(found.not_compared) > SCREEN

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import io
 import os
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from toro._core.errors import FormatError, ToroError, blend
@@ -55,6 +56,22 @@ def open_source(
             " a model on the Hub is hf://owner/name."
         )
     return _open_path(os.path.expanduser(path), variant, finish)
+
+
+@contextlib.contextmanager
+def open_sources(
+    sources: Sequence[Any], keys: list[str] | None, variant: str | None
+) -> Iterator[list[Archive]]:
+    """Open several. Files that are named outright may stand beside the folders that `variant` is for."""
+    paths = [os.fsdecode(x) if isinstance(x, (str, os.PathLike)) else "" for x in sources]
+    picks = [path.startswith(hub.SCHEME) or os.path.isdir(os.path.expanduser(path)) for path in paths]
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                open_source(source, keys, variant=variant if pick or not any(picks) else None)
+            )
+            for source, pick in zip(sources, picks, strict=True)
+        ]
 
 
 def _open_path(path: str, variant: str | None, finish: Callable[..., Archive]) -> Archive:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,7 +19,7 @@ from toro._storage.archive import Archive, Stored, Unreadable
 from toro._storage.failures import format_error
 from toro._storage.reading import read_tree
 from toro._storage.saving import save_tree
-from toro._storage.sources import open_source
+from toro._storage.sources import open_sources
 from toro._tensor.base import unwrap, wrap
 from toro._tensor.trees import sketch
 from toro._weights import blending
@@ -62,8 +61,7 @@ def merge(
     if not sources:
         raise blend(ToroError, TypeError)("merge: give a function and then at least one source.")
     chosen = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
-    with contextlib.ExitStack() as stack:
-        archives = [stack.enter_context(open_source(source, chosen, variant=variant)) for source in sources]
+    with open_sources(sources, chosen, variant) as archives:
         trees = [_unpacked(archive, chosen) for archive in archives]
         labels = [printable(archive.name) for archive in archives]
         made: dict[str, Stored] = {}

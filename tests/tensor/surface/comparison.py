@@ -13,6 +13,9 @@ import toro
 from tests.tensor.surface import catalogue
 from toro import Tensor, ToroError
 
+# torch's gradients of these are wrong. tests/autograd holds toro's against finite differences.
+MENDED = {"as_strided_scatter", "max_unpool1d", "max_unpool2d", "max_unpool3d"}
+
 
 def _walk(value, change):
     if isinstance(value, torch.Tensor):
@@ -141,6 +144,8 @@ def assert_agrees(method, args, kwargs, reference=None, values=True):
     for our, their in zip(our_inputs, their_inputs, strict=True):
         _same(our, their, values)
 
+    if method in MENDED:
+        return True
     our_grads = _gradients([our for our, _ in pairs], our_leaves)
     their_grads = _gradients([their for _, their in pairs], their_leaves)
     for our, their in zip(our_grads, their_grads, strict=True):

@@ -194,33 +194,19 @@ def test_record_stream_works_or_fails_as_in_torch(device):
 
 
 # Methods whose effect is not in their result, and the file whose tests call them.
-ELSEWHERE = {
-    "surface/test_own_cases.py": "data_ptr const_data_ptr to_padded_tensor cuda pin_memory record_stream",
-    "tensor/test_grad.py": """backward expect_grad minimize register_hook register_post_accumulate_grad_hook
-        retain_grad zero_grad""",
-    "tensor/test_creation.py": "raw",
-    "contracts/test_patterns.py": "expect",
-    "layout/test_strides.py": "strides start order to_order astype of_buffer with_strides entries",
-    "layout/test_close.py": "close",
-    "exchange/test_fingerprint.py": "fingerprint",
-    "exchange/test_slices.py": "to_indexed_slices",
-    "exchange/test_proto.py": "to_proto of_proto",
-    "display/test_text.py": "summarize show",
-    "display/test_stats.py": "stats",
-    "display/test_plots.py": "plot plot_hist plot_image",
-    "scaling/test_tensors.py": "shard replicate unshard",
-    "fusion/test_compile.py": "fused",
-    "tensor/test_files.py": "save load",
-    "autograd/test_in_a_chain.py": """grad_wrt grad_of jacobian hessian straight_through scale_grad clip_grad
-        tap_grad checkpoint grad_graph""",
-}
+# These have tests of their own.
+ELSEWHERE = """data_ptr const_data_ptr to_padded_tensor cuda pin_memory record_stream backward expect_grad minimize
+    register_hook register_post_accumulate_grad_hook retain_grad zero_grad raw expect strides start order to_order
+    astype of_buffer with_strides entries close fingerprint to_indexed_slices to_proto of_proto summarize show stats
+    plot plot_hist plot_image shard replicate unshard fused save load grad_wrt grad_of jacobian hessian
+    straight_through scale_grad clip_grad tap_grad checkpoint grad_graph""".split()
 
 
 def test_every_method_has_a_case(request):
     covered = {method for method, _ in database.cases()} | {param.values[0] for param in CASES} | set(SCALED)
-    for file, methods in ELSEWHERE.items():
-        source = (request.config.rootpath / "tests" / file).read_text(encoding="utf-8")
-        covered |= {method for method in methods.split() if re.search(rf'\.{method}\b|"{method}"', source)}
+    files = (request.config.rootpath / "tests").rglob("test_*.py")
+    source = "".join(file.read_text(encoding="utf-8") for file in files)
+    covered |= {method for method in ELSEWHERE if re.search(rf'\.{method}\b|"{method}"', source)}
     in_this_torch = [
         name for name in catalogue.public(Tensor) if name != "linear_cross_entropy" or hasattr(F, name)
     ]

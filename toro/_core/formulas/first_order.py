@@ -48,12 +48,14 @@ def det(kernel: Kernel, /, *args: Raw, **kwargs: Raw) -> Raw:
 
 def max_unpool(kernel: Kernel, /, input: Raw, indices: Raw, *args: Any, axes: int, **kwargs: Any) -> Raw:
     """Where pooling windows overlap, an index repeats, and torch counts its gradient once for each."""
-    shape = kernel(input.detach(), indices, *args, **kwargs).shape
+    plain = kernel(input.detach(), indices, *args, **kwargs)
     values, places = input.flatten(-axes), indices.flatten(-axes)
     numbers = torch.arange(1, places.shape[-1] + 1, device=places.device).expand_as(places)
-    blank = places.new_zeros(*places.shape[:-1], shape[-axes:].numel())
+    blank = places.new_zeros(*places.shape[:-1], plain.shape[-axes:].numel())
     last = blank.scatter_reduce(-1, places, numbers, "amax")
-    return torch.nn.functional.pad(values, (1, 0)).gather(-1, last).reshape(shape)
+    result = torch.nn.functional.pad(values, (1, 0)).gather(-1, last).reshape(plain.shape)
+    is_channels_last = axes == 2 and plain.dim() == 4 and plain.stride(1) == 1
+    return result.contiguous(memory_format=torch.channels_last) if is_channels_last else result
 
 
 def as_strided_scatter(kernel: Kernel, /, input: Raw, src: Raw, *args: Any, **kwargs: Any) -> Raw:
