@@ -12,6 +12,17 @@ DEVICES = [
 ]
 
 
+# Tests that compile, start processes or go through torch's operator database are slow as whole files.
+SLOW = """distributed/ /test_compile.py /test_compiled.py /test_surface.py /test_operator_database.py
+    /test_higher_orders.py /test_entry_points.py /test_tooling.py /test_notebooks.py /test_packaging.py
+    /test_docs.py compile/fusion/""".split()
+
+
+def pytest_itemcollected(item):
+    if any(part in item.nodeid.partition("::")[0] for part in SLOW):
+        item.add_marker("slow")
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
     return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")

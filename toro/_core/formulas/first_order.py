@@ -23,7 +23,7 @@ def mended(kernel: Kernel) -> Kernel:
         if hasattr(
             type(x), "is_symbolic"
         ):  # Only a run knows whether a gradient is wanted, so this is the step.
-            return torch.overrides.handle_torch_function(function, (x,), x, *args)  # type: ignore[no-any-return]
+            return torch.overrides.handle_torch_function(function, (x,), x, *args)
         return mend(kernel, x, *args) if x.requires_grad else kernel(x, *args)
 
     return function

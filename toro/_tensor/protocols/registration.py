@@ -15,4 +15,6 @@ def register(cls: type[Base]) -> None:
     enter_in_collation(cls, lambda batch: call(default_collate, batch))
     enter_in_einops(cls)
     # A module takes a Tensor as a buffer, and would put the wrapper in its state dict.
-    register_module_buffer_registration_hook(lambda _, name, value: value.raw if type(value) is cls else None)
+    register_module_buffer_registration_hook(
+        lambda _, name, value: value.raw if type(value) is cls else None  # type: ignore[arg-type]
+    )
