@@ -34,7 +34,7 @@ def verdicts_of(method, op, count=SAMPLES):
     samples = [s for s in every if _size(s) <= MOST_ELEMENTS] or sorted(every, key=_size)[:2]
     for sample in samples[:: -(-len(samples) // count) or 1]:
         try:
-            f = along_a_line(_function(method, op, sample), *[x.detach() for x in _tracked(sample)])
+            f = along_a_line(_function(method, op, sample), *[x.detach().double() for x in _tracked(sample)])
         except TypeError:  # an argument that toro leaves out
             continue
         yield compare(f)

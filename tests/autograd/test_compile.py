@@ -62,6 +62,19 @@ def test_two_transforms_of_one_function_are_told_apart():
     assert_same(compiled(toro.grad(compiled(f)))(point()), 3 * point() ** 2)
 
 
+def test_argnums_and_axes_may_change_between_compilations():
+    a, b = Tensor([[1.0, 2.0], [3.0, 4.0]]), Tensor([[5.0, 6.0], [7.0, 8.0]])
+
+    def f(a, b):
+        return (a * b).sum()
+
+    for number in (0, 1, 0, -1):
+        gradient = torch.compile(toro.grad(f, number), backend="eager")(a, b)
+        assert_same(gradient, a if number else b)
+        sums = torch.compile(toro.vmap(f, number), backend="eager")(a, b)
+        assert_same(sums, (a * b).sum(0 if number else 1))
+
+
 def test_a_newton_step_compiles_whole():
     def f(x):
         return x.pow(4).sum()

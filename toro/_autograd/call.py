@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -89,9 +90,9 @@ class Call:
     def _evaluate(self, variables: Tensors, fixed: Tensors) -> tuple[Any, Tensors]:
         varied = self.varied.fill(variables)
         args = list(self.fixed.fill(fixed))
-        placed = zip(self.positions, (varied,) if self.is_single else varied, strict=True)
-        for position, arg in sorted(placed, key=lambda pair: pair[0]):
-            args.insert(position, arg)
+        for i in range(len(args) + len(self.positions)):
+            if i in self.positions:
+                args.insert(i, varied if self.is_single else varied[self.positions.index(i)])
         self._start = bypass.now()
         reverse, forward = running_derivatives()
         if forward or reverse > 1:
@@ -132,7 +133,8 @@ def _positions(argnums: tuple[int, ...], count: int, operation: str) -> list[int
             raise blend(ToroError, RuntimeError)(
                 f"{operation}: argnums names argument {number}, but the call has only {count} positional."
             )
-    positions = [number % count for number in argnums]
+    # `index` makes the compiler fix a number that it took for variable, which it would not find in a list.
+    positions = [operator.index(number) % count for number in argnums]
     if len(set(positions)) < len(positions):
         raise blend(ToroError, RuntimeError)(f"{operation}: argnums, {argnums}, names an argument twice.")
     return positions

@@ -72,6 +72,29 @@ def _graph_cache_switch() -> Callable[[], Callable[[], None]]:
     return config._make_closure_patcher(enable_autograd_cache=False)  # type: ignore[no-any-return]
 
 
+@functools.cache
+@needs_torch("Fusion")
+def mend_membership() -> None:
+    """Up to 2.13 at least, the compiler takes `3 in (a, b)` for False where `a` and `b` may vary."""
+    from torch._dynamo.utils import specialize_symnode
+    from torch._dynamo.variables import SymNodeVariable, lists
+
+    contains: Any = vars(lists).get("iter_contains")
+
+    def mended(items: Any, wanted: Any, *args: Any, **kwargs: Any) -> Any:
+        if wanted.is_python_constant() and type(wanted.as_python_constant()) in (int, float):
+            for item in items:
+                if isinstance(item.realize(), SymNodeVariable):
+                    # The other way round, it compares them.
+                    found = specialize_symnode(contains([wanted], item, *args, **kwargs))
+                    if found.as_python_constant():
+                        return found
+        return contains(items, wanted, *args, **kwargs)
+
+    if contains:
+        vars(lists)["iter_contains"] = mended
+
+
 @needs_torch("Fusion")
 def is_past_the_limit(error: Exception) -> bool:
     """Whether `error` is the refusal to compile one function yet again."""

@@ -190,6 +190,15 @@ def test_transforms_work_inside_and_outside(counter):
     assert counter.frame_count == 1
 
 
+def test_a_number_is_found_among_numbers_that_vary(counter):
+    def factor(a, b):
+        return Tensor([1.0]).fused(lambda x: x * (2 if 3 in (a, b) else 7)).item()
+
+    assert [factor(3, 4), factor(4, 5), factor(5, 3)] == [2, 7, 2]
+    by_rows = toro.compile(lambda x: x * (2 if 4 in x.shape else 7))
+    assert [by_rows(Tensor.ones(n))[0].item() for n in (2, 3, 4, 5)] == [7, 7, 2, 7]
+
+
 def test_on_a_placeholder_the_steps_are_recorded(counter):
     x = toro.placeholder(toro.F32, [None])
     assert toro.run(x.fused(lambda x: x * 2 + 1), {x: [1, 2]}).tolist() == [3, 5]

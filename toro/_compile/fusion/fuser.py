@@ -21,6 +21,7 @@ from toro._compat.fusion import (
     forget_fixed_floats,
     is_compilers,
     is_past_the_limit,
+    mend_membership,
     missing_cpp_compiler,
     without_guards_on_methods,
 )
@@ -110,6 +111,7 @@ class Fuser:
         # Choosing among guards builds each twice, which torch cannot do for an array.
         if any(isinstance(value, np.ndarray) for value in (*args, *kwargs.values(), *_outer_values(f))):
             self._compile(with_fewer_guards=False)
+        mend_membership()
         numbers = _outer_numbers(f) if self.options.get("dynamic") is None else []
         config: Any = torch.compiler.config
         varying = ",".join(filter(None, [config.dynamic_sources, *numbers]))
