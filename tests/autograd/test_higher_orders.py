@@ -67,6 +67,7 @@ FUNCTIONS = {
     "eigh": (lambda x: ((x + x.mT).eigh()[1].sqr(), (x + x.mT).eigvalsh()), (3, 3)),
     "eig": (lambda x: (x.eig()[1].abs(), x.eigvals()), (3, 3)),
     "logcumsumexp": (lambda x: x.logcumsumexp(-1), (2, 5)),
+    "logcumsumexp far apart": (lambda x: (x + Tensor([0, 1e3, 0], device=x.device)).logcumsumexp(0), (3,)),
     "overlapping max_unpool": (_unpooled, (1, 1, 6)),
     "as_strided_scatter": (lambda x, y: x.as_strided_scatter(y, (2,), (2,), 1), (6,), (2,)),
 }
@@ -90,6 +91,12 @@ def test_a_function_that_torch_gets_wrong_is_right(name, device):
 )
 def test_derivatives_are_right_at_zeros_and_at_singular_matrices(f, x):
     assert_right(f, x.double())
+
+
+def test_the_singular_values_of_lstsq_have_derivatives():
+    f = along_a_line(lambda a, b: a.lstsq(b, driver="gelsd"), randn(4, 2), randn(4, 1))
+    verdicts = compare(f)
+    assert faults(verdicts) == {} and {verdicts[nesting] for nesting in NESTINGS[1]} == {"right"}
 
 
 def _old_weight_norm():

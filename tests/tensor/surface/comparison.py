@@ -14,7 +14,7 @@ from tests.tensor.surface import catalogue
 from toro import Tensor, ToroError
 
 # torch's gradients of these are wrong. tests/autograd holds toro's against finite differences.
-MENDED = {"as_strided_scatter", "max_unpool1d", "max_unpool2d", "max_unpool3d"}
+MENDED = {"as_strided_scatter", "lstsq", "max_unpool1d", "max_unpool2d", "max_unpool3d"}
 
 
 def _walk(value, change):
@@ -139,7 +139,7 @@ def assert_agrees(method, args, kwargs, reference=None, values=True):
         assert ours is our_args[0]
     pairs = list(_pairs(ours, theirs))
     for our, their in pairs:
-        _same(our, their, values)
+        _same(*((our.detach(), their.detach()) if method in MENDED else (our, their)), values)
         assert [_shares(our, x) for x in our_inputs] == [_shares(their, x) for x in their_inputs]
     for our, their in zip(our_inputs, their_inputs, strict=True):
         _same(our, their, values)

@@ -38,7 +38,7 @@ _FAULTS = {
     "batch_norm": _Fault(partial(layers.channel_norm, over_batch=True), in_reverse_mode=True),
     "instance_norm": _Fault(partial(layers.channel_norm, over_batch=False), in_reverse_mode=True),
     "_weight_norm": _Fault(layers.weight_norm, 1, in_reverse_mode=True),
-    "logcumsumexp": _Fault(scalars.logcumsumexp, in_reverse_mode=True),
+    "logcumsumexp": _Fault(scalars.logcumsumexp, 1, in_reverse_mode=True),
     "special_i1": _Fault(scalars.i1, in_reverse_mode=True),
     **dict.fromkeys(("sinc", "special_sinc"), _Fault(scalars.sinc, in_reverse_mode=True)),
     **dict.fromkeys(("det", "linalg_det"), _Fault(_of_a_matrix(linalg.det), in_reverse_mode=True)),

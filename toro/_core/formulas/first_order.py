@@ -19,12 +19,12 @@ def mended(kernel: Kernel) -> Kernel:
     mend = KERNELS[kernel.__name__]
 
     @functools.wraps(kernel)
-    def function(x: Raw, /, *args: Any) -> Raw:
+    def function(x: Raw, /, *args: Any, **kwargs: Any) -> Raw:
         if hasattr(
             type(x), "is_symbolic"
         ):  # Only a run knows whether a gradient is wanted, so this is the step.
-            return torch.overrides.handle_torch_function(function, (x,), x, *args)
-        return mend(kernel, x, *args) if x.requires_grad else kernel(x, *args)
+            return torch.overrides.handle_torch_function(function, (x,), x, *args, **kwargs)
+        return mend(kernel, x, *args, **kwargs) if x.requires_grad else kernel(x, *args, **kwargs)
 
     return function
 
@@ -65,6 +65,12 @@ def as_strided_scatter(kernel: Kernel, /, input: Raw, src: Raw, *args: Any, **kw
     return kernel(plain, src, *args, **kwargs).where(ones != zeros, input)
 
 
+def lstsq(kernel: Callable[..., Any], /, input: Raw, *args: Any, **kwargs: Any) -> Any:
+    """The singular values, which two of the drivers give, have no derivative in torch."""
+    result = kernel(input, *args, **kwargs)
+    return type(result)((*result[:3], torch.linalg.svdvals(input))) if result[3].numel() else result
+
+
 def linear_cross_entropy(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Raw:
     """With `options`, torch works in chunks, and gives zeros for all but one reverse pass."""
     return kernel(*args, **{**kwargs, "options": None})
@@ -77,5 +83,6 @@ KERNELS: dict[str, Kernel] = {
     "max_unpool2d": lambda *args, **kwargs: max_unpool(*args, axes=2, **kwargs),
     "max_unpool3d": lambda *args, **kwargs: max_unpool(*args, axes=3, **kwargs),
     "as_strided_scatter": as_strided_scatter,
+    "linalg_lstsq": lstsq,
     "linear_cross_entropy": linear_cross_entropy,
 }

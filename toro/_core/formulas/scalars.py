@@ -28,7 +28,8 @@ def cumprod(input: Raw, dim: int, *, dtype: torch.dtype | None = None) -> Raw:
 
 
 def logcumsumexp(input: Raw, dim: int) -> Raw:
-    return _scan(torch.logaddexp, input, dim)
+    # The second derivative of `logaddexp` overflows where its operands are far apart.
+    return _scan(lambda a, b: torch.stack([a, b]).logsumexp(0), input, dim)
 
 
 def _scan(combine: Callable[[Raw, Raw], Raw], input: Raw, dim: int) -> Raw:

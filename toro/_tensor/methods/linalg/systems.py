@@ -16,7 +16,7 @@ from toro._tensor.base import Base, call, given
 if TYPE_CHECKING:
     from toro._tensor.tensor import Tensor
 
-_det = mended(torch.det)
+_det, _lstsq = mended(torch.det), mended(torch.linalg.lstsq)
 
 
 class LinearAlgebra(Base):
@@ -167,7 +167,7 @@ class LinearAlgebra(Base):
         self, b: TensorLike, rcond: float | None = None, *, driver: str | None = None
     ) -> results.LeastSquares:
         """The `X` that brings `self @ X` closest to `b`."""
-        return call(torch.linalg.lstsq, self, b, rcond, driver=driver)
+        return call(_lstsq, self, b, rcond, driver=driver)
 
     def cholesky_solve(self, input2: TensorLike, upper: bool = False) -> Tensor:
         """Solve for this right-hand side, given the Cholesky factor `input2`."""
