@@ -6,7 +6,6 @@ is encoded by hand in polars, and the others in pyarrow.
 
 import multiprocessing
 import sys
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -14,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from benchmarks.storage import resident
+from benchmarks.memory import added_memory
 from benchmarks.timing import interleaved, print_table
 from toro import Ragged, TensorFrame, stype
 
@@ -63,10 +62,9 @@ def peak_memory(library):
     TensorFrame.from_table(LIBRARIES[library](make(2000)))
     table = LIBRARIES[library](make(ROWS))
     pa.default_memory_pool().release_unused()
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
-    frame = TensorFrame.from_table(table)
-    return (resident("VmHWM") - before) / sum(feat.nbytes for feat in frame.feat_dict.values())
+    frames = []
+    added = added_memory(lambda: frames.append(TensorFrame.from_table(table)))
+    return added / sum(feat.nbytes for feat in frames[0].feat_dict.values())
 
 
 def conversion_row(library, large, small):

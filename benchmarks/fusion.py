@@ -6,12 +6,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 
 import toro
-from benchmarks.storage import resident
+from benchmarks.memory import added_memory
 from benchmarks.timing import interleaved, print_table
 
 SIZE, FEATURES = 2048, 8
@@ -38,16 +37,6 @@ CHAINS = {
 }
 
 
-def peak(call):
-    """The MiB that one call adds to the resident memory, where Linux tells."""
-    if not Path("/proc/self/clear_refs").exists():
-        return float("nan")
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
-    call()
-    return (resident("VmHWM") - before) / 2**20
-
-
 def operands(name):
     torch.manual_seed(0)
     chain, shapes = CHAINS[name]
@@ -61,7 +50,8 @@ def first_call(name):
     start = time.perf_counter()
     fused = toro.compile(chain)
     fused(*wrapped)
-    return time.perf_counter() - start, peak(lambda: chain(*plain)), peak(lambda: fused(*wrapped))
+    seconds = time.perf_counter() - start
+    return seconds, added_memory(lambda: chain(*plain)) / 2**20, added_memory(lambda: fused(*wrapped)) / 2**20
 
 
 def in_a_new_process(measure, name, **settings):

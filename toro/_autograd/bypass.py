@@ -49,6 +49,8 @@ def applied(key: int) -> None:
 
 def refuse_bypass(operation: str, params: Flat, outputs: list[torch.Tensor], start: int) -> None:
     """Raise if `outputs`, computed since `start`, came from the module itself and not from `params`."""
+    if not _any_functional():
+        return
     if not any(x.requires_grad or forward_ad.unpack_dual(x).tangent is not None for x in outputs):
         is_bypassed = _any_idle(tuple(params.paths), start)
     else:
@@ -58,6 +60,11 @@ def refuse_bypass(operation: str, params: Flat, outputs: list[torch.Tensor], sta
             f"{operation}: the function never calls apply, so the module does not run on the parameters to"
             " differentiate by. Write apply(params, x) in place of model(x)."
         )
+
+
+@at_compile_time
+def _any_functional() -> bool:
+    return bool(_FUNCTIONALS)
 
 
 @at_compile_time
@@ -79,7 +86,7 @@ def _names(paths: Collection[str]) -> set[str]:
 def _uses_own(params: Flat, outputs: list[torch.Tensor], start: int) -> bool:
     """With a term such as weight decay, the outputs do depend on `params`, but also on the module's own."""
     plain = [torch.func.debug_unwrap(x) for x in outputs]
-    if not any(x.requires_grad for x in plain) or not _FUNCTIONALS:
+    if not any(x.requires_grad for x in plain):
         return False
     names = _names(params.paths)
     modules = [module for each in _idle(names, start) if (module := each.module()) is not None]

@@ -13,7 +13,7 @@ from toro._autograd.exact.opaque import forbid_once_differentiable
 from toro._autograd.torch_func import Function, checked_loss, is_differentiable
 from toro._compat.autograd import running_derivatives
 from toro._compat.fused_nodes import repair
-from toro._core.backward_nodes import graph_of
+from toro._core.backward_nodes import nodes_behind
 from toro._core.errors import DTypeError, GradError, ToroError, blend
 from toro._core.messages import printable
 from toro._explain import describe
@@ -83,9 +83,9 @@ class Call:
         """Have the backward pass give gradients whose own derivatives are right, or raise."""
         if not self._is_prepared:
             self._is_prepared = True
-            graph = graph_of(self._results)
-            repair(graph)
-            forbid_once_differentiable(graph, self._results)
+            nodes = nodes_behind(self._results)
+            repair(nodes)
+            forbid_once_differentiable(nodes, self._results)
 
     def _evaluate(self, variables: Tensors, fixed: Tensors) -> tuple[Any, Tensors]:
         varied = self.varied.fill(variables)
@@ -95,6 +95,7 @@ class Call:
                 args.insert(i, varied if self.is_single else varied[self.positions.index(i)])
         self._start = bypass.now()
         reverse, forward = running_derivatives()
+        self._order = reverse + forward
         if forward or reverse > 1:
             with ExactKernels():
                 result = self.f(*args, **self.kwargs)
@@ -118,9 +119,7 @@ class Call:
         bypass.refuse_bypass(self.operation, self.varied, results, self._start)
         if not torch.compiler.is_dynamo_compiling():
             self._results = results
-            if sum(running_derivatives()) > 1 or any(
-                torch.func.debug_unwrap(x).requires_grad for x in results
-            ):
+            if self._order > 1 or any(torch.func.debug_unwrap(x).requires_grad for x in results):
                 self.prepare_to_differentiate_again()
 
     def _refusal(self, message: str) -> GradError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,16 @@ from toro._autograd.sharing import separate
 from toro._autograd.torch_func import is_differentiable
 from toro._compat.autograd import is_once_differentiable
 from toro._compat.fused_nodes import repaired
-from toro._core.backward_nodes import RETAINING, graph_of, inputs_of, leading_to, node_of, notes_of, reachable
+from toro._core.backward_nodes import (
+    RETAINING,
+    graph_of,
+    inputs_of,
+    leading_to,
+    node_of,
+    nodes_behind,
+    notes_of,
+    reachable,
+)
 from toro._core.errors import GradError, ShapeError, blend
 from toro._core.messages import printable
 from toro._explain import describe, explain
@@ -47,11 +55,12 @@ def grad_wrt(
     flat = _inputs(x)
     tensors = flat.tensors
     found: tuple[torch.Tensor | None, ...] = (None,) * len(tensors)
-    functions = _functions_between(loss, tensors) if create_graph else []
+    nodes = nodes_behind([loss]) if create_graph else []
+    functions = _functions_between(loss, tensors, nodes)
     if loss.requires_grad:
         retained = [(tensor, tensor.grad) for tensor in _retaining(loss, tensors)]
         try:
-            with repaired(loss) if create_graph else contextlib.nullcontext():
+            with repaired(nodes):
                 found = torch.autograd.grad(
                     loss, tensors, cotangent, retain_graph or create_graph, create_graph, allow_unused=True
                 )
@@ -125,15 +134,14 @@ def _retaining(loss: torch.Tensor, inputs: list[torch.Tensor]) -> list[torch.Ten
     return [tensor for tensor in (*inputs, *on_the_way) if tensor.retains_grad]
 
 
-def _functions_between(loss: torch.Tensor, tensors: list[torch.Tensor]) -> list[Node]:
+def _functions_between(loss: torch.Tensor, tensors: list[torch.Tensor], nodes: list[Node]) -> list[Node]:
     """The nodes of other people's `autograd.Function`s on the way from `loss` to `tensors`.
 
     One that has no second derivative is refused: torch would leave its term out, and say nothing.
     """
-    graph = reachable(node_of(loss)) if loss.requires_grad else {}
-    functions: list[Node] = [node for node in graph if isinstance(node, FunctionCtx) and not _is_toros(node)]
+    functions: list[Node] = [node for node in nodes if isinstance(node, FunctionCtx) and not _is_toros(node)]
     if functions:
-        on_the_way = leading_to(graph, [node_of(tensor) for tensor in tensors])
+        on_the_way = leading_to(graph_of([loss]), [node_of(tensor) for tensor in tensors])
         functions = [node for node in functions if node in on_the_way]
     for node in functions:
         if is_once_differentiable(node):

@@ -15,6 +15,9 @@ def separate(gradients: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     torch gives both terms of a sum the very same gradient. An update in place would change it twice, and a
     `Weights` would take it for a tie.
     """
+    gradients = list(gradients)
+    if len(gradients) == 1:
+        return gradients
     is_compiling = torch.compiler.is_compiling()
     seen: dict[object, None] = {}
     separated = []

@@ -18,7 +18,6 @@ from torch.utils.hooks import RemovableHandle
 
 from toro._compat.autograd import in_transform
 from toro._compat.missing import needs_torch
-from toro._core.backward_nodes import graph_of
 from toro._core.errors import GradError, blend
 from toro._core.formulas import layers, linalg, scalars
 
@@ -38,12 +37,14 @@ def repair(nodes: Iterable[Node]) -> list[RemovableHandle]:
 
 
 @contextlib.contextmanager
-def repaired(output: torch.Tensor) -> Iterator[None]:
-    """For a backward pass from `output` with `create_graph`."""
-    with contextlib.ExitStack() as hooks:
-        for handle in repair(graph_of([output])):
-            hooks.enter_context(handle)
+def repaired(nodes: Iterable[Node]) -> Iterator[None]:
+    """For a backward pass through `nodes` with `create_graph`."""
+    handles = repair(nodes)
+    try:
         yield
+    finally:
+        for handle in handles:
+            handle.remove()
 
 
 def _recomputed(

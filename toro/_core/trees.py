@@ -26,13 +26,15 @@ _Weights = TypeVar("_Weights", bound=Tying)
 
 def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     """The `(key, item)` pairs of a container, or `None` for anything else."""
-    if isinstance(tree, (list, tuple, deque, UserList)):
+    # Each `isinstance` that fails on a Tensor would call its `__class__` property.
+    cls = type(tree)
+    if issubclass(cls, (list, tuple, deque, UserList)):
         return enumerate(tree)
-    if isinstance(tree, (dict, Mapping)):
-        return tree.items()
-    if isinstance(tree, SimpleNamespace):
+    if issubclass(cls, (dict, Mapping)):
+        return tree.items()  # type: ignore[no-any-return]
+    if issubclass(cls, SimpleNamespace):
         return vars(tree).items()
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, (type, torch.nn.Module)):
+    if dataclasses.is_dataclass(cls) and not issubclass(cls, torch.nn.Module):
         return [(field.name, getattr(tree, field.name, None)) for field in dataclasses.fields(tree)]
     return None
 

@@ -220,8 +220,12 @@ def wrap(tree: Any) -> Any:
         return wrap_one(tree)
     if kind is Tensor:
         return tree
-    if kind is dict and {type(item) for item in tree.values()} == {Raw}:
-        return {key: wrap_one(item) for key, item in tree.items()}
+    if kind is dict:
+        kinds = {type(item) for item in tree.values()}
+        if kinds == {Tensor}:
+            return tree
+        if kinds == {Raw}:
+            return {key: wrap_one(item) for key, item in tree.items()}
     return replace(tree, Raw, wrap_one)
 
 

@@ -133,7 +133,10 @@ class Flat:
         self._path = path
         self._integers = integers
         self._slots: list[int | None] = []
+        self._containers = 0
         self._collect([tree], None)
+        # Most trees are one tensor, or one container of variables, and need no second walk.
+        self._is_shallow = self._containers < 2 and len(self._slots) == len(self.tensors)
 
     def _collect(self, nodes: Iterable[Any], ties: dict[torch.Tensor, int] | None) -> None:
         tensors, slots = self.tensors, self._slots
@@ -148,6 +151,7 @@ class Flat:
                     tensors.append(raw)
                 slots.append(slot)
             elif (items := _branches(node)) is not None:
+                self._containers += 1
                 self._collect(items.values(), {} if ties is None and isinstance(node, Tying) else ties)
             else:
                 slots.append(None)
@@ -166,12 +170,23 @@ class Flat:
     def fill(self, values: Iterable[Any]) -> Any:
         """The tree with `values`, wrapped, in place of its variables. Its other leaves stay."""
         wrapped = [wrap_one(value) if isinstance(value, torch.Tensor) else wrap(value) for value in values]
-        return _placed(self.tree, iter(self._slots), wrapped)
+        tree = self.tree
+        if self._is_shallow:
+            if not self._containers:
+                return wrapped[0]
+            if type(tree) is list or type(tree) is tuple:
+                return type(tree)(wrapped)
+            if isinstance(tree, dict):
+                return rebuild(tree, dict(zip(tree, wrapped, strict=True)))
+        return _placed(tree, iter(self._slots), wrapped)
 
     def beside(self, other: Any, operation: str, path: str) -> list[Any]:
         """What the tree `other` holds at each variable, unwrapped. It must agree under the names of a tie."""
         if isinstance(self.tree, (Base, torch.Tensor)):
             return [unwrap(other)]
+        are_dicts = isinstance(self.tree, dict) and isinstance(other, dict)
+        if self._is_shallow and are_dicts and other.keys() == self.tree.keys():
+            return [unwrap(other[key]) for key in self.tree]
         held: list[tuple[str, Any]] = []
         map_paths(
             lambda where, _, theirs: held.append((where, unwrap(theirs))), operation, path, self.tree, other
@@ -276,10 +291,10 @@ def _contrast(first: Any, second: Any) -> str:
 
 
 def _branches(tree: Any) -> dict[Any, Any] | None:
-    if isinstance(tree, (Base, torch.Tensor, torch.Size)):
+    if issubclass(type(tree), dict):
+        return tree  # type: ignore[no-any-return]
+    if issubclass(type(tree), (Base, torch.Tensor, torch.Size)):
         return None
-    if isinstance(tree, dict):
-        return tree
     items = children(tree)
     return None if items is None else dict(items)
 

@@ -10,7 +10,7 @@ from torch import Tensor as Raw
 from torch.utils.hooks import RemovableHandle
 
 from toro._compat.fused_nodes import repaired
-from toro._core.backward_nodes import RETAINING
+from toro._core.backward_nodes import RETAINING, nodes_behind
 from toro._core.errors import GradError, blend
 from toro._explain import describe
 from toro._tensor import ops
@@ -87,7 +87,7 @@ class Grad(Base):
         """Add this tensor's gradient to the `grad` of each leaf that it depends on."""
         if not create_graph:
             return self._update(Raw.backward, gradient, retain_graph, create_graph, inputs)
-        with repaired(self.raw):
+        with repaired(nodes_behind([self.raw])):
             return self._update(Raw.backward, gradient, retain_graph, create_graph, inputs)
 
     def detach(self) -> Tensor:
