@@ -184,6 +184,8 @@ BYPASSED = [
     lambda f, p: toro.hessian(f)(p),
     lambda f, p: toro.jvp(f, p, p),
     lambda f, p: toro.hvp(f, p, p),
+    lambda f, p: toro.hessian_operator(lambda p: f(p) + p.norm(), p) @ p,
+    lambda f, p: toro.ntk(lambda p, x: f(p) * x, p, Tensor.ones(2)),
     toro.vjp,
 ]
 
@@ -195,6 +197,13 @@ def test_calling_the_module_in_place_of_apply_is_refused(differentiate):
     apply(params, x)
     with pytest.raises(GradError, match=r"Write apply\(params, x\) in place of model\(x\)"):
         differentiate(lambda p: Tensor(x).through(module).sum(), params)
+
+
+@pytest.mark.parametrize("params_of", [nn.Module.state_dict, lambda module: dict(module.named_parameters())])
+def test_a_module_that_was_never_made_functional_is_refused_too(params_of):
+    module = nn.ModuleDict({"alone": nn.Linear(2, 1)})
+    with pytest.raises(GradError, match=r"toro.functional\(model\)"):
+        toro.grad(lambda p: module["alone"](torch.ones(2)).sum())(params_of(module))
 
 
 def test_the_module_may_be_called_beside_apply_or_for_a_gradient_by_its_input():

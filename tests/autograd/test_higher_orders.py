@@ -99,6 +99,18 @@ def test_the_singular_values_of_lstsq_have_derivatives():
     assert faults(verdicts) == {} and {verdicts[nesting] for nesting in NESTINGS[1]} == {"right"}
 
 
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda w: Tensor([0, 1]).embedding(w, padding_idx=-2),
+        lambda w: torch.embedding(w, torch.tensor([0, 1]), 0),
+    ],
+)
+def test_the_padding_row_is_a_constant_in_both_modes(look_up):
+    for mode in ("reverse", "forward"):
+        assert toro.jacobian(lambda w: look_up(w).sum(), mode=mode)(Tensor.ones(2, 1)).tolist() == [[0], [1]]
+
+
 def _old_weight_norm():
     with pytest.warns(FutureWarning):
         return nn.utils.weight_norm(nn.Linear(4, 2), dim=1)

@@ -106,7 +106,7 @@ def test_a_loss_module_beside_the_weights_is_a_placeholder():
 @both_formats
 def test_foreign_containers_give_their_items(zipped):
     tree = Attributes(state=Attributes(STATE), rows=Rows([1, 2]), recent=collections.deque([3], 5))
-    tree.note = "an attribute"
+    tree._note = "an attribute"
     assert same(toro.load(saved(tree, zipped)), {"state": STATE, "rows": [1, 2], "recent": [3]})
 
 
@@ -162,3 +162,35 @@ def test_what_torch_cannot_read_safely_is_not_called_damaged_and_the_cure_works(
     assert "damaged" not in str(caught.value)
     exec(re.search(r"toro\.save\(torch.*\)", str(caught.value))[0])
     assert same(toro.load("converted.pt", keys=list(STATE)), STATE)
+
+
+class Settings(dict):
+    pass
+
+
+class Picture(torch.Tensor):
+    pass
+
+
+def test_a_tensor_of_a_foreign_class_is_a_plain_one(tmp_path):
+    torch.save({"example": torch.ones(2).as_subclass(Picture)}, tmp_path / "a.pt")
+    loaded = toro.load(tmp_path / "a.pt")["example"].raw
+    assert (type(loaded), loaded.tolist()) == (torch.Tensor, [1, 1])
+
+
+def test_the_attributes_of_a_foreign_dict_are_not_lost_in_silence(tmp_path):
+    settings = Settings(depth=2)
+    settings.rate = 0.1
+    torch.save({"w": torch.ones(1), "settings": settings}, tmp_path / "a.pt")
+    loaded = toro.load(tmp_path / "a.pt")
+    assert loaded["settings"]["depth"] == 2
+    with pytest.raises(FormatError, match=r"placeholder for .*Settings"):
+        toro.save(loaded, tmp_path / "b.pt")
+
+
+def test_a_number_beside_a_pickled_model_is_not_taken_for_its_weights(tmp_path):
+    torch.save({"model": torch.nn.Linear(2, 2), "loss": torch.tensor(0.3)}, tmp_path / "a.pt")
+    with pytest.raises(FormatError, match="whole pickled module"):
+        toro.load(tmp_path / "a.pt")
+    torch.save({"optimal": {"w": torch.ones(1)}, "loss": torch.nn.MSELoss()}, tmp_path / "b.pt")
+    assert toro.load(tmp_path / "b.pt")["optimal"]["w"].tolist() == [1]

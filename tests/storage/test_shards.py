@@ -159,3 +159,23 @@ def test_more_shards_than_a_process_may_have_open_files(tmp_path):
         toro.save(tree, tmp_path / "model.safetensors", max_shard_size=1)
         loaded = toro.load(tmp_path)
     assert same(loaded, tree)
+
+
+@pytest.mark.parametrize("max_shard_size", [8, None])
+def test_a_save_over_a_variant_replaces_the_index_that_hugging_face_wrote(tmp_path, max_shard_size):
+    path = tmp_path / "model.fp16.safetensors"
+    toro.save({"a": torch.zeros(2), "b": torch.zeros(2)}, path, max_shard_size=8)
+    (tmp_path / "model.fp16.safetensors.index.json").rename(tmp_path / "model.safetensors.index.fp16.json")
+    toro.save({"a": torch.ones(2), "b": torch.ones(2)}, path, max_shard_size=max_shard_size)
+    assert toro.load(tmp_path, variant="fp16")["a"].tolist() == toro.load(path)["b"].tolist() == [1, 1]
+    assert len(list(tmp_path.iterdir())) == (3 if max_shard_size else 1)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("net.safetensors", "net.fp16.safetensors"), ("pytorch_model.fp16.bin", "adapter_model.safetensors")],
+)
+def test_a_folder_gives_the_model_before_a_variant_or_an_adapter(tmp_path, names):
+    for i, name in enumerate(names):
+        toro.save({"which": torch.tensor(i)}, tmp_path / name)
+    assert toro.load(tmp_path)["which"].item() == 0

@@ -163,3 +163,13 @@ def test_the_state_of_something_else_is_refused(state, message):
 def test_bad_input_is_refused_at_once(data, options, message):
     with pytest.raises(toro.ToroError, match=message):
         batches(data, **{"size": 4, **options})
+
+
+@pytest.mark.parametrize(
+    "loop", [lambda data: zip(range(3), data, strict=False), lambda data: itertools.islice(data, 3)]
+)
+def test_an_epoch_whose_last_batch_was_taken_is_over(loop):
+    data, again = (batches(ROWS, 4, shuffle=True, seed=0) for _ in range(2))
+    assert len(list(loop(data))) == 3
+    again.load_state_dict(data.state_dict())
+    assert epoch(again) == epoch(data)

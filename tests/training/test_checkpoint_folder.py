@@ -243,3 +243,9 @@ def test_a_run_that_is_stopped_twice_ends_as_one_that_never_was(tmp_path):
         run(tmp_path / "stopped", epochs, seed)
     assert same(run(tmp_path / "stopped", 6, 2), run(tmp_path / "whole", 6, 0))
     assert listing(tmp_path / "stopped") == listing(tmp_path / "whole")
+
+
+def test_a_step_that_is_saved_again_keeps_its_metric(tmp_path):
+    runs = toro.Checkpoints(tmp_path, keep=1, best="min")
+    paths = [runs.save(step, metric, x=step) for step, metric in [(1, 0.5), (2, 0.1), (2, None), (3, 0.9)]]
+    assert runs.best == paths[1]

@@ -310,3 +310,18 @@ def test_toros_own_tools_take_it(tmp_path):
     toro.save(block, tmp_path / "block.safetensors")
     toro.load_into(other, tmp_path / "block.safetensors")
     assert_close(x.through(other).raw, twin(x.raw))
+
+
+def test_a_list_that_was_still_empty_at_the_first_look_is_checked_again():
+    module = Module()
+    module.gains = []
+    assert list(module.parameters()) == []
+    module.gains.append(leaf())
+    with pytest.raises(toro.GradError, match="neither trained nor saved"):
+        module.state_dict()
+
+
+def test_register_parameter_takes_a_tracked_leaf():
+    module, gain = Module(), leaf()
+    module.register_parameter("gain", gain)
+    assert module.get_parameter("gain") is gain.raw

@@ -255,3 +255,13 @@ def test_optimizers_at_different_points_cannot_share_a_step():
     Tensor(a * 2).minimize(first, accumulate=3)
     with pytest.raises(GradError, match=r"\[1, 0\] calls"):
         Tensor(a * b).minimize([first, second], accumulate=3)
+
+
+def test_gradients_that_are_zeroed_after_each_call_are_noticed():
+    w = Tensor([1.0]).with_grad()
+    optimizer = SGD([w.raw], lr=1)
+    with pytest.raises(GradError, match="Remove zero_grad"):
+        for _ in range(4):
+            optimizer.zero_grad(set_to_none=False)
+            (w * 2).sum().minimize(optimizer, accumulate=2)
+    assert w.item() == 1

@@ -91,7 +91,7 @@ def test_capturing_inputs_keeps_a_modules_effect_on_them():
     [
         (["*"], ["layers.0", "layers.1", "head"]),
         (["layers.*"], ["layers.0", "layers.1"]),
-        (["layers.1*", "layers.1.fc", "layers.?"], ["layers.0", "layers.1.fc", "layers.1"]),
+        (["layers.1*", "layers.1.fc", "layers.?"], ["layers.0", "layers.1", "layers.1.fc"]),
     ],
 )
 def test_each_pattern_takes_its_outermost_matches(patterns, names):
@@ -239,3 +239,16 @@ def test_a_watch_does_not_list_the_copies():
     with capture(net := Net(), "*"), toro.watch() as steps:
         net(X)
     assert [step.name for step in steps] == ["linear", "relu", "linear", "relu", "linear"]
+
+
+def test_a_module_comes_before_those_inside_it():
+    model = nn.Sequential(nn.Sequential(nn.Tanh()), nn.ReLU())
+    with capture(model, "0.0", "0", "1") as seen:
+        model(X)
+    assert list(seen) == ["0", "0.0", "1"]
+
+
+def test_an_idle_patch_is_noticed_when_the_layers_are_called_one_by_one():
+    model = nn.Sequential(nn.Tanh(), nn.ReLU())
+    with pytest.raises(toro.ToroError, match="never called '1'"), patch(model, {"1": Tensor.neg}):
+        model[0](X)

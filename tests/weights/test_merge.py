@@ -131,3 +131,15 @@ def test_wrong_arguments():
         toro.merge(half_way, out="m.pt")
     with pytest.raises(ShapeError, match="same names"):
         toro.merge(half_way, *saved({"w": torch.ones(1)}, {"w": 1.0}), out="m.pt")
+
+
+def test_a_nested_key_is_unpacked():
+    toro.merge(
+        lambda a: a + 1, *saved({"run": {"ema": {"w": torch.ones(1)}, "n": 1}}), out="m.pt", keys="run.ema"
+    )
+    assert {name: w.tolist() for name, w in toro.load("m.pt").items()} == {"w": [2]}
+
+
+def test_sources_without_a_tensor_are_refused():
+    with pytest.raises(ToroError, match="nothing to merge"):
+        toro.merge(half_way, *saved({"w": 0.0}, {"w": 1.0}), out="m.pt")

@@ -336,3 +336,15 @@ def test_it_compiles_whole():
     models[1].positions += 1
     with pytest.raises(RuntimeError, match="different integers"):
         step(*map(Weights, models))
+
+
+def test_a_mean_does_not_depend_on_the_order():
+    a, b = Weights(w=torch.tensor([-torch.inf, -1e9, 0.1])), Weights(w=torch.tensor([0, 1, 0.1]))
+    for many in ([a, b], [b, a]):
+        assert Weights.mean(many)["w"].tolist() == torch.tensor([-torch.inf, -5e8, 0.1]).tolist()
+    assert Weights.mean([a, b], weights=[0, 1])["w"].tolist() == b["w"].tolist()
+
+
+def test_a_cast_to_integers_is_refused():
+    with pytest.raises(toro.DTypeError, match="cast to i8"):
+        Weights(w=torch.tensor([300.0])).to(torch.int8)

@@ -14,8 +14,9 @@ import torch
 from torch.autograd import forward_ad
 
 from toro._compat.compiler import at_compile_time
-from toro._core.backward_nodes import graph_of, inputs_of
+from toro._core.backward_nodes import graph_of, inputs_of, nodes_behind
 from toro._core.errors import GradError, blend
+from toro._core.memory import memory_of
 from toro._tensor.trees import Flat
 
 
@@ -49,22 +50,17 @@ def applied(key: int) -> None:
 
 def refuse_bypass(operation: str, params: Flat, outputs: list[torch.Tensor], start: int) -> None:
     """Raise if `outputs`, computed since `start`, came from the module itself and not from `params`."""
-    if not _any_functional():
-        return
+    is_eager = not torch.compiler.is_dynamo_compiling()
     if not any(x.requires_grad or forward_ad.unpack_dual(x).tangent is not None for x in outputs):
-        is_bypassed = _any_idle(tuple(params.paths), start)
+        is_bypassed = _any_idle(tuple(params.paths), start) or (is_eager and _uses_same(params, outputs))
     else:
-        is_bypassed = not torch.compiler.is_dynamo_compiling() and _uses_own(params, outputs, start)
+        is_bypassed = is_eager and bool(_FUNCTIONALS) and _uses_own(params, outputs, start)
     if is_bypassed:
         raise blend(GradError, RuntimeError)(
             f"{operation}: the function never calls apply, so the module does not run on the parameters to"
-            " differentiate by. Write apply(params, x) in place of model(x)."
+            " differentiate by. Write apply(params, x) in place of model(x), with apply from"
+            " toro.functional(model)."
         )
-
-
-@at_compile_time
-def _any_functional() -> bool:
-    return bool(_FUNCTIONALS)
 
 
 @at_compile_time
@@ -81,6 +77,16 @@ def _idle(names: set[str], start: int) -> list[_Functional]:
 def _names(paths: Collection[str]) -> set[str]:
     """The parameters may be the argument, or an item of it."""
     return {*paths, *(path.partition(".")[2] for path in paths)}
+
+
+def _uses_same(params: Flat, outputs: list[torch.Tensor]) -> bool:
+    """Whether `params` is the `state_dict()` or the `named_parameters()` of a module that gave the outputs."""
+    if not isinstance(params.tree, dict):
+        return False
+    nodes = nodes_behind([torch.func.debug_unwrap(x) for x in outputs])
+    leaves = [getattr(node, "variable", None) for node in nodes]
+    used = {memory_of(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}
+    return any(memory_of(x) in used for x in params.tensors)
 
 
 def _uses_own(params: Flat, outputs: list[torch.Tensor], start: int) -> bool:

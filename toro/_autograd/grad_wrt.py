@@ -160,7 +160,8 @@ def _refuse_unused(loss: torch.Tensor, without_gradient: list[tuple[str, torch.T
     if any(node in used for tensor in unused.values() for node in reachable(node_of(tensor))):
         cure = (
             "That is made from a tensor that the loss uses, but the loss does not pass through it. For a part of"
-            " a tensor, take the gradient by the whole, and index the result."
+            " a tensor, take the gradient by the whole, and index the result. For an output that the loss"
+            " ignores, pass allow_unused=True to get zeros."
         )
     elif loss.requires_grad:
         cure = "Pass allow_unused=True to get zeros."

@@ -15,6 +15,7 @@ WRITABLE = (".safetensors", *TORCH_SUFFIXES, ".npy", ".npz")
 SUFFIXES = (*WRITABLE, ".gguf")
 
 _SHARD = re.compile(r"-\d{5,}-of-\d{5,}(\.\w+)+$")
+_VARIANT = re.compile(r"\.(?:b?f|fp)\d+(?=\.)")
 _INDEX = re.compile(r"\.index(\.[\w-]+)?\.json$")
 
 
@@ -44,6 +45,9 @@ def choose(names: Iterable[str], place: str, variant: str | None) -> str:
     wanted = [name for name in entries if not variant or f".{variant}." in name]
     if entries and not wanted:
         raise format_error(f"{place} has no variant {variant!r}. It holds {listing(entries)}.")
+    # An adapter yields to the model beside it, and a variant to its plain twin.
+    wanted = [name for name in wanted if not name.startswith("adapter_model.")] or wanted
+    wanted = [name for name in wanted if _VARIANT.sub("", name, 1) not in set(wanted) - {name}]
     for suffixes in (WRITABLE[:1], WRITABLE, SUFFIXES):
         found = [name for name in wanted if _INDEX.sub("", name).lower().endswith(suffixes)]
         if len(found) == 1:

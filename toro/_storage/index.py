@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import ntpath
+import os
 import posixpath
 from dataclasses import dataclass
 
@@ -15,6 +16,14 @@ from toro._storage.failures import damaged, format_error
 
 SUFFIX = ".index.json"
 _LIMIT = 100_000_000
+
+
+def path_for(path: str) -> str:
+    """The index of a sharded save to `path`. Hugging Face names that of a variant otherwise, if it wrote one."""
+    stem, suffix = os.path.splitext(path)
+    stem, variant = os.path.splitext(stem)
+    theirs = f"{stem}{suffix}.index{variant}.json"
+    return theirs if os.path.exists(theirs) else path + SUFFIX
 
 
 @dataclass

@@ -16,7 +16,7 @@ from toro._storage.formats.writer import Writer
 
 def existing_status(path: str) -> os.stat_result | None:
     """The status of the file or index that a save to `path` replaces. Raises where an ordinary write would."""
-    existing = [atomic.replaceable(file) for file in (path, path + index.SUFFIX) if os.path.exists(file)]
+    existing = [atomic.replaceable(file) for file in (path, index.path_for(path)) if os.path.exists(file)]
     return existing[0] if existing else None
 
 
@@ -28,7 +28,7 @@ def publish(
     Readers prefer `path` to its index, so at each step one whole version is in force.
     `ready` has further shards, which other processes have staged, each with its temporary path.
     """
-    folder, index_path = os.path.dirname(path), path + index.SUFFIX
+    folder, index_path = os.path.dirname(path), index.path_for(path)
     entry = path if index_text is None else index_path
     like = existing_status(path)
     total = sum(writer.nbytes for writer in files.values())
@@ -98,7 +98,7 @@ def _remove_unused(shards: set[str], folder: str) -> None:
     # The save has succeeded, so a shard that cannot be removed is no reason to raise.
     with contextlib.suppress(OSError):
         for name in os.listdir(folder):
-            if index.SUFFIX in name:  # a copy of the old index keeps its shards
+            if ".index." in name:  # a copy of the old index keeps its shards
                 shards -= _named_by(os.path.join(folder, name)) or set()
         for shard in shards:
             inside = os.path.realpath(os.path.dirname(shard)) == os.path.dirname(shard)

@@ -105,12 +105,12 @@ def _entry_point(path: str, variant: str | None) -> str:
     if os.path.isdir(path):
         files = [entry.name for entry in os.scandir(path) if not entry.is_dir()]
         path = os.path.join(path, folders.choose(files, path, variant))
-    elif os.path.exists(path) or os.path.exists(path + index.SUFFIX):
+    elif os.path.exists(path) or os.path.exists(index.path_for(path)):
         folders.refuse_variant(variant, path)
     if atomic.PARTIAL.fullmatch(os.path.basename(path)):
         raise format_error(f"{path} is left over from a save that was killed. It is safe to delete.")
     # The path given to a sharded save stands for its index.
-    for candidate in (path, path + index.SUFFIX, os.path.realpath(path) + index.SUFFIX):
+    for candidate in (path, index.path_for(path), index.path_for(os.path.realpath(path))):
         if os.path.exists(candidate):
             return candidate
     raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from toro._compat.autograd import version
 from toro._core.errors import GradError, blend
 
 
@@ -29,6 +30,8 @@ class Accumulation:
     """Whether the accumulation before this one was cleared."""
     is_interleaved: bool = False
     """Whether anything else has had a turn since the last call, and may have changed a shared scaler."""
+    version: int | None = None
+    """The `gradients_version` after the last call."""
     parked: dict[torch.Tensor, torch.Tensor | None] = field(default_factory=dict)
     """The sums of parameters whose `grad` another optimizer is using."""
 
@@ -39,6 +42,11 @@ PENDING: weakref.WeakKeyDictionary[Any, Accumulation] = weakref.WeakKeyDictionar
 
 def parameters_of(*optimizers: Any) -> list[torch.Tensor]:
     return [parameter for each in optimizers for group in each.param_groups for parameter in group["params"]]
+
+
+def gradients_version(optimizers: Sequence[Any]) -> int:
+    """A number that grows when the first gradient is changed in place."""
+    return next((version(each.grad) for each in parameters_of(*optimizers) if each.grad is not None), 0)
 
 
 def is_accelerated(optimizer: Any) -> bool:
@@ -95,7 +103,10 @@ def take_up(optimizers: Sequence[Any]) -> Accumulation:
         pending = PENDING.pop(optimizer)
         for parameter, gradient in pending.parked.items():
             parameter.grad = gradient
-    if any(parameter.grad is not None for parameter in parameters_of(*optimizers)):
+    gradients = [each.grad for each in parameters_of(*optimizers) if each.grad is not None]
+    # `zero_grad(set_to_none=False)` leaves zeros. Reading them waits for a GPU, so only look after a change.
+    is_changed = not pending.parked and pending.version not in (None, gradients_version(optimizers))
+    if gradients and (not is_changed or any(each.any() for each in gradients)):
         return pending
     if pending.is_restart and pending.calls == 1:
         raise blend(GradError, RuntimeError)(

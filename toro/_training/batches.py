@@ -111,7 +111,13 @@ class Batches(Generic[_Batch]):
         for batch in self._cut(epoch, row):
             row += self._size
             self._unfinished, self._resumes = (epoch, row), False
-            yield batch
+            try:
+                yield batch
+            except GeneratorExit:
+                # `zip` and `islice` take the last batch, and do not ask for another.
+                if self._unfinished == (epoch, row) and not self._resumes and not self._starts(row):
+                    self._unfinished = None
+                raise
         # After the last batch, the loop's body may still save, and must then resume into this same epoch.
         self._unfinished, self._resumes = None, False
 

@@ -11,7 +11,7 @@ from torch import Tensor as Raw
 from toro._compat.compiler import never_compiled_alone, new
 from toro._compat.modules import compiled_apart
 from toro._core.trees import children, replace
-from toro._tensor.base import wrap
+from toro._tensor.base import unwrap, wrap
 from toro._tensor.tensor import Tensor
 from toro._tensor.trees import leaves
 
@@ -85,13 +85,9 @@ class Crossing:
         return tensor.raw
 
 
-def _raw_of(tensor: Tensor) -> Raw:
-    return tensor.raw
-
-
 def _bare(tree: Any) -> Any:
     """`unwrap`, but a `Weights` stays one."""
-    return replace(tree, Tensor, _raw_of)
+    return replace(tree, Tensor, unwrap)
 
 
 def _differ(before: list[tuple[str, Any]], after: list[tuple[str, Any]]) -> bool:

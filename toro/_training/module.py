@@ -168,6 +168,11 @@ class Module(nn.Module):
         else:
             self._register(name, raw)
 
+    def register_parameter(self, name: str, param: Tensor | Parameter | None) -> None:
+        """As in torch. It also takes a tracked leaf."""
+        given = self._as_parameter(name, param.raw) if isinstance(param, Tensor) else param
+        super().register_parameter(name, given)
+
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         """As in torch. It raises if a list or dict has been filled with tracked Tensors."""
         self._check_containers()
@@ -203,6 +208,8 @@ class Module(nn.Module):
             except GradError:
                 self.__dict__[_UNCHECKED] = names
                 raise
+            if unfilled := {name for name in names if not list(children(self.__dict__.get(name)) or ())}:
+                self.__dict__[_UNCHECKED] = unfilled
 
     def _refuse_tracked(self, name: str, container: Any, computed_too: bool) -> None:
         tracked = {id(raw) for raw in tracked_in(wrap(container)) if computed_too or raw.is_leaf}

@@ -16,6 +16,7 @@ from toro._tensor.base import call
 from toro._training.accumulation import (
     PENDING,
     Accumulation,
+    gradients_version,
     is_accelerated,
     others_parked,
     parameters_of,
@@ -82,8 +83,9 @@ def _minimize_with_options(
         share = loss if divisor == 1 else loss / divisor
         _backward(share if scaler is None else scaler.scale(share), optimizers)
         if not is_last:
+            version = gradients_version(optimizers)
             for optimizer in optimizers:
-                PENDING[optimizer] = Accumulation(calls, divisor, scale, before.is_restart)
+                PENDING[optimizer] = Accumulation(calls, divisor, scale, before.is_restart, version=version)
             return
         stepped = _step(given, clip) if scaler is None else _step_scaled(optimizers, clip, scaler, schedulers)
     for scheduler in schedulers:

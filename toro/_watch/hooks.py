@@ -129,6 +129,9 @@ def _capturing(chosen: dict[nn.Module, str], inputs: bool) -> Iterator[Weights]:
         values = runs.setdefault(name, [])
         values.append(wrap(value))
         seen[name] = values if len(values) > 1 else values[0]
+        if len(values) == 1:  # a module is called before those inside it, though it returns after them
+            for inner in [key for key in seen if key.startswith(name + ".")]:
+                seen[inner] = seen.pop(inner)
 
     def keep_output(name: str, module: nn.Module, args: Any, output: Any) -> Any:
         if in_backward():
@@ -188,6 +191,8 @@ class _Patch:
         with _hooking() as hooks:
             hooks.callback(setattr, self, "is_over", True)
             hooks.enter_context(self.model.register_forward_hook(self._note_result))
+            for child in self.model.children():  # a method such as `generate` may call them itself
+                hooks.enter_context(child.register_forward_hook(self._note_call))
             for pattern, found in self.chosen.items():
                 for module, name in found.items():
                     # In front, so that a capture sees what the model goes on with.
@@ -215,6 +220,9 @@ class _Patch:
             )
         has_wrappers = any(type(leaf) is Tensor for _, leaf in leaves(output))
         return wrap(replacement) if has_wrappers else unwrap(replacement)
+
+    def _note_call(self, *_: Any) -> None:
+        self.model_ran = self.model_ran or not in_backward()
 
     def _note_result(self, model: nn.Module, args: Any, result: Any) -> None:
         self.model_ran = True

@@ -57,11 +57,12 @@ def blended(formula: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> tor
 
 
 def mean(shares: list[Any], first: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-    """Summed as steps from `first`, so that a tensor which no run changed keeps its bits."""
-    total = first
-    for share, other in zip(shares[1:], others, strict=True):
-        total = total + share * (other - first)
-    return total
+    """A value that all tensors share keeps its bits."""
+    terms = zip(shares, (first, *others), strict=True)
+    # Zero times infinity would be NaN.
+    total: torch.Tensor = sum(share * x for share, x in terms if isinstance(share, torch.Tensor) or share)
+    is_shared = functools.reduce(torch.logical_and, [other == first for other in others], first.isfinite())
+    return total + (first - total).detach().where(is_shared, 0)
 
 
 def lerp(t: Any, start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:

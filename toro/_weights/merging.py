@@ -64,6 +64,10 @@ def merge(
     with open_sources(sources, chosen, variant) as archives:
         trees = [_unpacked(archive, chosen) for archive in archives]
         labels = [printable(archive.name) for archive in archives]
+        if not tensors_by_name(trees[0]):
+            raise blend(ToroError, ValueError)(
+                f"merge: {labels[0]} holds no tensor, so there is nothing to merge."
+            )
         made: dict[str, Stored] = {}
         for group in pair("merge", [tensors_by_name(tree) for tree in trees], labels, _equal):
             first = group.tensors[0]
@@ -107,8 +111,13 @@ def _unpacked(archive: Archive, keys: list[str] | None) -> dict[Any, Any]:
     for leaf in by_name(archive.tree).values():
         if isinstance(leaf, Unreadable):
             raise format_error(leaf.reason)
-    inner = archive.tree.get(keys[0]) if keys and len(keys) == 1 else None
-    return inner if isinstance(inner, dict) else archive.tree
+    inner, path = archive.tree, ""
+    while keys and len(keys) == 1 and isinstance(inner, dict) and len(inner) == 1:
+        [(key, inner)] = inner.items()
+        path += f"{key}."
+        if path == keys[0] + "." and isinstance(inner, dict):
+            return inner
+    return archive.tree
 
 
 def _save(

@@ -15,7 +15,8 @@ from toro._compat.autograd import in_transform
 from toro._compat.foreach import for_each
 from toro._compat.registries import enter_mapping_in_pytree
 from toro._core.devices import DeviceLike, as_present_device
-from toro._core.errors import ShapeError, ToroError, blend, require_function
+from toro._core.dtypes import short_name
+from toro._core.errors import DTypeError, ShapeError, ToroError, blend, require_function
 from toro._core.memory import tie_of
 from toro._core.trees import Tying, children, rebuild, refilled, with_versions
 from toro._storage.aliases import PathLike
@@ -230,6 +231,10 @@ class Weights(Tying):
         """
         for target in targets:
             dtype, device = (target, device) if isinstance(target, torch.dtype) else (dtype, target)
+        if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+            raise blend(DTypeError, ValueError)(
+                f"to: weights would not survive a cast to {short_name(dtype)}. To quantise, scale and round in map."
+            )
         place = as_present_device(device, "to: ")
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:

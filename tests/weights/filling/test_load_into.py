@@ -440,6 +440,7 @@ def test_gguf_is_refused(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_model_is_filled(saved):
     source, model = network(), torch.jit.script(network())
     toro.load_into(model, saved(source))

@@ -199,3 +199,12 @@ def test_a_compiled_model_loads_plain_names_and_old_ones(old_file):
     assert toro.load_into(compiled(inner), state).loaded == ["0.weight", "0.bias", "1.table"]
     assert torch.equal(inner[1].table, source[1].table)
     assert torch.equal(inner[0].weight, source[0].weight)
+
+
+def test_a_hook_sees_a_tied_weight_that_the_file_has_under_its_other_name(tmp_path):
+    model, sums = nn.Sequential(nn.Embedding(2, 2), nn.Linear(2, 2, bias=False)), []
+    model[1].weight = model[0].weight
+    model[1].register_load_state_dict_post_hook(lambda head, _: sums.append(head.weight.sum().item()))
+    toro.save({"0.weight": torch.ones(2, 2)}, tmp_path / "a.safetensors")
+    toro.load_into(model, tmp_path / "a.safetensors")
+    assert sums == [4]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from toro._autograd import bypass
 from toro._autograd.curvature.layout import real_variables
 from toro._autograd.exact.kernels import ExactKernels
 from toro._autograd.torch_func import Function
@@ -31,6 +32,7 @@ def ntk(apply: Function, params: Any, x1: Any, x2: Any = None, *, chunk_size: in
     variables = real_variables(params, "ntk")
 
     def outputs(tensors: list[Tensor], batch: Any) -> torch.Tensor:
+        start = bypass.now()
         # Fused attention has no rule for vmap.
         with ExactKernels():
             result = unwrap(apply(variables.fill(tensors), batch))
@@ -38,6 +40,7 @@ def ntk(apply: Function, params: Any, x1: Any, x2: Any = None, *, chunk_size: in
             raise blend(ShapeError, TypeError)(
                 f"ntk: apply must return one real floating-point tensor, not {sketch(result)}."
             )
+        bypass.refuse_bypass("ntk", variables, [result], start)
         return result.reshape(-1)
 
     def jacobians(inputs: Flat, samples: slice) -> list[torch.Tensor]:

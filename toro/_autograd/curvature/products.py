@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from toro._autograd import bypass
 from toro._autograd.curvature.layout import Layout
 from toro._autograd.grad_wrt import grad_wrt
 from toro._autograd.torch_func import Function, checked_loss
 from toro._core.backward_nodes import node_of, reachable
 from toro._core.errors import GradError, ToroError, blend
+from toro._explain import explain
 from toro._tensor.base import unwrap
 from toro._tensor.trees import Flat, sketch
 
@@ -27,9 +29,10 @@ _WITHOUT_PARAMS = (
 
 
 def record_hessian(f: Function, layout: Layout, batch: Sequence[Any]) -> Recorded:
-    params = layout.tensors
+    params, start = layout.tensors, bypass.now()
     loss = checked_loss(f(layout.variables.fill(params), *batch), "hessian_operator")
     _require_dependence([loss], params, f"hessian_operator: the loss {_WITHOUT_PARAMS}")
+    bypass.refuse_bypass("hessian_operator", layout.variables, [loss], start)
     gradient = functools.cache(lambda: _gradient(loss, params))
     return loss, lambda vector: _pull(gradient(), params, vector)
 
@@ -82,5 +85,8 @@ def _pull(outputs: Tensors, inputs: Tensors, vector: Tensors) -> Tensors:
     if not tracked:
         return [torch.zeros_like(tensor) for tensor in inputs]
     ends, parts = zip(*tracked, strict=True)
-    found = torch.autograd.grad(ends, inputs, parts, retain_graph=True, materialize_grads=True)
+    try:
+        found = torch.autograd.grad(ends, inputs, parts, retain_graph=True, materialize_grads=True)
+    except Exception as error:
+        raise explain(error, "curvature", [], name="a product with the operator")  # noqa: B904
     return [gradient.to_dense() for gradient in found]

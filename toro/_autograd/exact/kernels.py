@@ -41,7 +41,7 @@ _FAULTS = {
     "logcumsumexp": _Fault(scalars.logcumsumexp, 1, in_reverse_mode=True),
     "special_i1": _Fault(scalars.i1, in_reverse_mode=True),
     **dict.fromkeys(("sinc", "special_sinc"), _Fault(scalars.sinc, in_reverse_mode=True)),
-    **dict.fromkeys(("det", "linalg_det"), _Fault(_of_a_matrix(linalg.det), in_reverse_mode=True)),
+    **dict.fromkeys(("det", "linalg_det"), _Fault(_of_a_matrix(linalg.det), 1, in_reverse_mode=True)),
     **dict.fromkeys(("slogdet", "linalg_slogdet"), _Fault(_of_a_matrix(linalg.slogdet))),
     **dict.fromkeys(
         ("orgqr", "linalg_householder_product"), _Fault(_of_a_matrix(linalg.householder_product))

@@ -71,6 +71,19 @@ def lstsq(kernel: Callable[..., Any], /, input: Raw, *args: Any, **kwargs: Any) 
     return type(result)((*result[:3], torch.linalg.svdvals(input))) if result[3].numel() else result
 
 
+def embedding(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Raw:
+    """The row of `padding_idx` is a constant in reverse mode, and forward mode forgets that."""
+    result = kernel(*args, **kwargs)
+    is_native = kernel is torch.embedding
+    names = ("weight", "indices") if is_native else ("input", "weight")
+    given = dict(zip((*names, "padding_idx"), args, strict=False)) | kwargs
+    row = given.get("padding_idx")
+    if row is None or (is_native and row < 0):
+        return result
+    is_padding = given[names[is_native]] == row % len(given["weight"])
+    return result.detach().where(is_padding.unsqueeze(-1), result)
+
+
 def linear_cross_entropy(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Raw:
     """With `options`, torch works in chunks, and gives zeros for all but one reverse pass."""
     return kernel(*args, **{**kwargs, "options": None})
@@ -83,6 +96,7 @@ KERNELS: dict[str, Kernel] = {
     "max_unpool2d": lambda *args, **kwargs: max_unpool(*args, axes=2, **kwargs),
     "max_unpool3d": lambda *args, **kwargs: max_unpool(*args, axes=3, **kwargs),
     "as_strided_scatter": as_strided_scatter,
+    "embedding": embedding,
     "linalg_lstsq": lstsq,
     "linear_cross_entropy": linear_cross_entropy,
 }

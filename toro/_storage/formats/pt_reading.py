@@ -137,6 +137,9 @@ def _as_dict(loaded: Any) -> dict[Any, Any]:
     return {LONE_NAME if isinstance(loaded, torch.Tensor) else "value": loaded}
 
 
+_OPTIMIZER = re.compile("optim(?!al|um|i[sz]ed)")
+
+
 def _as_tree(
     loaded: Any, module: str | None, file: str, unread: dict[torch.UntypedStorage, Span] | None
 ) -> tuple[dict[Any, Any], bool]:
@@ -167,7 +170,8 @@ def _as_tree(
         ) from None
     # A module beside the weights, such as a loss, is just another foreign object.
     if module and not any(
-        type(v) is Stored and "optim" not in str(path[0]) for path, v in walk(tree).values()
+        type(v) is Stored and v.shape and not _OPTIMIZER.search(str(path[0]))
+        for path, v in walk(tree).values()
     ):
         raise unpickling.whole_module(file, module)
     return tree, isinstance(loaded, torch.Tensor)

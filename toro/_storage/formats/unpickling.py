@@ -49,8 +49,14 @@ def restricted_load(file: Any, place: Callable[[Any, str], Any] | str) -> Any:
 class _AsDict:
     """Stands for a foreign mapping, since torch fills only real dicts."""
 
+    name = ""
+    dicts: list[tuple[str, dict[Any, Any]]] | None = None
+
     def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
+        made: dict[Any, Any] = OrderedDict()
+        if cls.dicts is not None:
+            cls.dicts.append((cls.name, made))
+        return made
 
 
 class _AsList:
@@ -106,6 +112,7 @@ def with_placeholders(attempt: Callable[[], Any], file: Any) -> tuple[Any, str |
     """
     forms: dict[str, Any] = {"toro.Tensor": _itself, "toro.Weights": _AsDict}
     foreign: set[str] = set()
+    dicts: list[tuple[str, dict[Any, Any]]] = []
     while True:
         shared: dict[str, Any] = {"made": [], "modules": []}
         kinds = {
@@ -127,12 +134,19 @@ def with_placeholders(attempt: Callable[[], Any], file: Any) -> tuple[Any, str |
                     foreign.update(name for name in HARMLESS if name.startswith(package))
             for name, kind in kinds.items():
                 if f"got {kind}" in cause:
-                    forms[name] = _AsDict if "SETITEM" in cause else _AsList
+                    as_dict = type("AsDict", (_AsDict,), {"name": name, "dicts": dicts})
+                    forms[name] = as_dict if "SETITEM" in cause else _AsList
+                elif f"must be a type (got {kind.__name__})" in cause:
+                    forms[name] = torch.Tensor
             if len(foreign) + len(forms) == known:
                 raise
         else:
             for stand_in in shared["made"]:
                 stand_in.__class__ = Placeholder
+            for name, made in dicts:
+                # Its attributes are left behind, which a save must not hide.
+                if any(key not in made and not key.startswith("_") for key in vars(made)):
+                    made["__dict__"] = Placeholder(name)
             return loaded, shared["modules"][-1] if shared["modules"] else None
 
 

@@ -14,10 +14,13 @@ from toro._core.memory import tie_of
 from toro._storage.memory import prefer_huge_pages
 from toro._storage.names import map_leaves
 
+_SMALL, _BLOCK = 1 << 16, 1 << 25
+
 
 def snapshot(tree: dict[str, Any]) -> dict[str, Any]:
     """A copy of `tree` in the memory of the CPU, with its ties."""
     copies: dict[Hashable, torch.Tensor] = {}
+    memory = _Blocks()
 
     def change(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -26,19 +29,36 @@ def snapshot(tree: dict[str, Any]) -> dict[str, Any]:
             except TypeError:  # what cannot be copied cannot be saved either, and the save says why
                 return leaf
         if (tie := tie_of(leaf)) not in copies:
-            copies[tie] = _copy(leaf.detach())
+            copies[tie] = _copy(leaf.detach(), memory)
         return copies[tie]
 
     return map_leaves(tree, change)  # type: ignore[no-any-return]
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
+class _Blocks:
+    """Hands out parts of large blocks. Small allocations get no huge pages, and take twice as long to fill."""
+
+    _rest = torch.UntypedStorage()
+
+    def take(self, size: int) -> torch.UntypedStorage:
+        if self._rest.nbytes() < size:
+            block = torch.empty(max(size, _BLOCK), dtype=torch.uint8, device="cpu")
+            prefer_huge_pages(block)
+            self._rest = block.untyped_storage()
+        part, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+        return part
+
+
+def _copy(tensor: torch.Tensor, memory: _Blocks) -> torch.Tensor:
     if tensor.is_meta:
         return tensor
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         return tensor.to("cpu", copy=True)
     fresh = torch.empty_like(tensor, device="cpu")
-    prefer_huge_pages(fresh)
+    if _SMALL < tensor.nbytes < _BLOCK // 8 and type(tensor) is torch.Tensor:
+        fresh.set_(memory.take(tensor.nbytes), 0, fresh.shape, fresh.stride())
+    else:
+        prefer_huge_pages(fresh)
     return fresh.copy_(tensor)
 
 

@@ -75,6 +75,10 @@ class Checkpoints:
         """
         self.wait()
         saved = _Saved(_whole("step", step, least=0), _as_metric(metric))
+        if metric is None and self._path(saved.step).exists():
+            # Saving a step again, as a program may when it stops, must not cost it its place as the best.
+            earlier = [each.metric for each in self._list() if each.step == saved.step]
+            saved = _Saved(saved.step, earlier[0] if earlier else None)
         contents = collect({**state, "step": saved.step})
         contents.tree[OWN]["series"] = {"step": saved.step, "metric": saved.metric}
         with agreed(contents.together):

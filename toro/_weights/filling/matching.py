@@ -9,11 +9,9 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from toro._core.errors import ToroError, blend
-from toro._storage.archive import Stored
 from toro._storage.names import walk
+from toro._weights.dotted import is_tensor
 from toro._weights.filling.conventions import Conventions, Guess
 from toro._weights.filling.slots import EXTRA_STATE, Slots, prefixes_of, uncompiled
 from toro._weights.renaming import Rule, as_argument, first_match
@@ -46,10 +44,6 @@ class Match:
     clash: str | None = None
     follows_a_rule: bool = False
     """Whether any pair comes from one of the patterns."""
-
-
-def is_tensor(entry: Any) -> bool:
-    return isinstance(entry, (Stored, torch.Tensor))
 
 
 def without_wrappers(name: str) -> str:

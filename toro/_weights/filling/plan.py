@@ -152,8 +152,10 @@ class Plan:
         present = set(self._values)
         for tie in self._ties:
             present.update(tie if not present.isdisjoint(tie) else ())
-            if given := next((name for name in tie if name in values), None):
-                values.update({name: values[given] for name in tie if name not in values})
+            given = next((name for name in tie if name in self._values), None)
+            lacking = [name for name in tie if name not in values and model.has_code(name)]
+            if given and lacking:
+                values |= dict.fromkeys(lacking, read_tree(self._values[given], self._file))
         odd = (model.slots.keys() ^ present) - self._match.ignored
         for prefix in model.roots:
             if any(start.startswith(prefix) for start in model.self_loading):
