@@ -77,7 +77,8 @@ def _graph_cache_switch() -> Callable[[], Callable[[], None]]:
 def mend_membership() -> None:
     """Up to 2.13 at least, the compiler takes `3 in (a, b)` for False where `a` and `b` may vary."""
     from torch._dynamo.utils import specialize_symnode
-    from torch._dynamo.variables import SymNodeVariable, lists
+    from torch._dynamo.variables import lists
+    from torch._dynamo.variables.tensor import SymNodeVariable
 
     contains: Any = vars(lists).get("iter_contains")
 

@@ -33,7 +33,7 @@ def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     if issubclass(cls, (dict, Mapping)):
         return tree.items()  # type: ignore[no-any-return]
     if issubclass(cls, SimpleNamespace):
-        return vars(tree).items()
+        return vars(tree).items()  # type: ignore[no-any-return]
     if dataclasses.is_dataclass(cls) and not issubclass(cls, torch.nn.Module):
         return [(field.name, getattr(tree, field.name, None)) for field in dataclasses.fields(tree)]
     return None

@@ -60,9 +60,9 @@ def mean(shares: list[Any], first: torch.Tensor, *others: torch.Tensor) -> torch
     """A value that all tensors share keeps its bits."""
     terms = zip(shares, (first, *others), strict=True)
     # Zero times infinity would be NaN.
-    total: torch.Tensor = sum(share * x for share, x in terms if isinstance(share, torch.Tensor) or share)
+    total: Any = sum(share * x for share, x in terms if isinstance(share, torch.Tensor) or share)
     is_shared = functools.reduce(torch.logical_and, [other == first for other in others], first.isfinite())
-    return total + (first - total).detach().where(is_shared, 0)
+    return total + (first - total).detach().where(is_shared, 0)  # type: ignore[no-any-return]
 
 
 def lerp(t: Any, start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:

@@ -46,7 +46,7 @@ class _Blocks:
             prefer_huge_pages(block)
             self._rest = block.untyped_storage()
         part, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
-        return part
+        return part  # type: ignore[no-any-return]
 
 
 def _copy(tensor: torch.Tensor, memory: _Blocks) -> torch.Tensor:
