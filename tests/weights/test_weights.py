@@ -322,6 +322,7 @@ def test_torchs_transforms_see_a_tie_as_one_leaf():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its compiler does not turn Tensor * Weights around")
 def test_it_compiles_whole():
     x = torch.rand(5, dtype=F64, requires_grad=True)
     compiled = torch.compile(_everything, fullgraph=True, backend="aot_eager")

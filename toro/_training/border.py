@@ -97,17 +97,18 @@ def _differ(before: list[tuple[str, Any]], after: list[tuple[str, Any]]) -> bool
 
 
 def _refill(given: Any, changed: Any) -> None:
-    if given is changed:
-        return
+    # Copies, since both may be the same container.
     if isinstance(given, MutableMapping):
+        items = dict(changed)
         given.clear()
-        given.update(changed)
+        given.update(items)
     elif isinstance(given, MutableSequence):
+        values = list(changed)
         given.clear()
-        given.extend(changed)
+        given.extend(values)
     elif isinstance(given, tuple):
         for item, changed_item in zip(given, changed, strict=True):
             _refill(item, changed_item)
     else:
-        for name, item in children(changed) or ():
+        for name, item in list(children(changed) or ()):
             object.__setattr__(given, name, item)

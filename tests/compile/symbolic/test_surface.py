@@ -27,8 +27,8 @@ REFUSED = set(
 NEED_KNOWN_SIZES = REFUSED | set(
     """__getitem__ addbmm addmm addmm_ addmv addr addr_ affine_grid as_strided_scatter batch_norm bilinear
     broadcast_tensors broadcast_to cholesky_inverse cholesky_solve column_stack conv_tbc copy_ corrcoef cov
-    cross_entropy ctc_loss expand group_norm index_add index_add_ index_copy index_copy_ instance_norm
-    is_same_size istft layer_norm ldl_factor ldl_factor_ex ldl_solve linalg_lu_solve linear
+    cross_entropy ctc_loss diagonal_scatter expand group_norm index_add index_add_ index_copy index_copy_
+    instance_norm is_same_size istft layer_norm ldl_factor ldl_factor_ex ldl_solve linalg_lu_solve linear
     linear_cross_entropy lu_solve masked_fill mm matrix_sqrth multi_dot multi_head_attention_forward mv
     nll_loss reshape rms_norm scaled_dot_product_attention stft sum_to_size tensordot tensorinv tensorsolve
     unbind unflatten view""".split()

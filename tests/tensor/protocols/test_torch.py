@@ -148,7 +148,10 @@ def test_inference_mode():
 @pytest.mark.parametrize(
     "run",
     [
-        lambda f, x: checkpoint(f, x, use_reentrant=False),
+        pytest.param(
+            lambda f, x: checkpoint(f, x, use_reentrant=False),
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="toro refuses it there"),
+        ),
         lambda f, x: x.through(lambda raw: checkpoint(f, raw, use_reentrant=True)),
     ],
 )
