@@ -42,13 +42,17 @@ def minimize(
     if loss.numel() != 1 or not loss.requires_grad:
         why = "is not tracked" if loss.numel() == 1 else "is not one number. Reduce it with .mean_all()"
         raise blend(GradError, RuntimeError)(f"minimize: the loss, {describe(loss)}, {why}.")
-    has_options = clip is not None or scheduler is not None or scaler is not None or accumulate != 1
+    if clip is not None and not (
+        isinstance(clip, numbers.Real) and not isinstance(clip, bool) and float(clip) > 0
+    ):
+        raise _refusal(f"clip is the largest total norm, a positive number or None, not {clip!r}")
+    has_options = scheduler is not None or scaler is not None or accumulate != 1
     if has_options or PENDING or not _is_ordinary(type(optimizer)):  # type: ignore[arg-type]
         _minimize_with_options(loss, _several(optimizer), clip, _several(scheduler), scaler, accumulate)
     else:
         optimizer.zero_grad()
         _backward(loss, (optimizer,))
-        optimizer.step()
+        _step([optimizer], clip)
     # Autocast keeps its casts of the weights until its outermost block ends, however the weights change.
     torch.clear_autocast_cache()
 
@@ -56,7 +60,7 @@ def minimize(
 def _minimize_with_options(
     loss: torch.Tensor, given: list[Any], clip: Any, schedulers: list[Any], scaler: Any, accumulate: Any
 ) -> None:
-    _check(given, clip, schedulers, scaler, accumulate)
+    _check(given, schedulers, scaler, accumulate)
     optimizers = [unwrapped(each) for each in given]
     accelerated = next(filter(is_accelerated, given), None)
     if accelerated is not None and scaler is None:
@@ -191,17 +195,13 @@ def _is_ordinary(kind: type) -> bool:
     return is_torchs and not _needs_argument(kind)
 
 
-def _check(optimizers: list[Any], clip: Any, schedulers: list[Any], scaler: Any, accumulate: Any) -> None:
+def _check(optimizers: list[Any], schedulers: list[Any], scaler: Any, accumulate: Any) -> None:
     if not optimizers:
         raise _refusal("give an optimizer, or a list of them", TypeError)
     for optimizer in optimizers:
         _check_optimizer(optimizer, accumulate)
     if len(set(optimizers)) < len(optimizers) or len(set(map(id, schedulers))) < len(schedulers):
         raise _refusal("an optimizer or a scheduler is listed twice, and would step twice")
-    if clip is not None and (
-        isinstance(clip, bool) or not isinstance(clip, numbers.Real) or not float(clip) > 0
-    ):
-        raise _refusal(f"clip is the largest total norm, a positive number or None, not {clip!r}")
     if isinstance(accumulate, bool) or not isinstance(accumulate, numbers.Integral) or int(accumulate) < 1:
         raise _refusal(f"accumulate is the number of calls in a step, 1 or more, not {accumulate!r}")
     if scaler is not None and not hasattr(scaler, "unscale_"):

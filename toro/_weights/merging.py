@@ -15,7 +15,7 @@ from toro._core.messages import printable
 from toro._display.stats import Stats, extent
 from toro._display.values import readable
 from toro._storage.aliases import PathLike, Source
-from toro._storage.archive import Archive, Stored, Unreadable
+from toro._storage.archive import Archive, Span, Stored, Unreadable
 from toro._storage.failures import format_error
 from toro._storage.reading import read_tree
 from toro._storage.saving import save_tree
@@ -140,8 +140,7 @@ def _equal(first: Stored, second: Stored) -> bool:
 def _merged(f: Callable[..., Any], group: Group) -> torch.Tensor:
     name, first = group.names[0], group.tensors[0]
     dtype = blending.wide_dtype(*(stored.dtype for stored in group.tensors))
-    # A copy, since `f` may work in place, and a tensor that an archive holds in memory may be read again.
-    tensors = [read_tree(stored, name).to(dtype, copy=True) for stored in group.tensors]
+    tensors = [_writable(stored, name, dtype) for stored in group.tensors]
     before = [_extent(tensor) for tensor in tensors]
     with torch.no_grad():
         result = unwrap(f(*wrap(tensors)))
@@ -161,6 +160,12 @@ def _merged(f: Callable[..., Any], group: Group) -> torch.Tensor:
     if after.posinf + after.neginf and not any(found.posinf + found.neginf for found in before):
         raise blend(ToroError, ValueError)(f"{subject} has an inf that no source had. Nothing was changed.")
     return _cast(result, after, first.dtype, subject)
+
+
+def _writable(stored: Stored, name: str, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor that `f` may change in place. One that the archive holds in memory, or a view, is copied."""
+    is_fresh = isinstance(stored.data, Span) and stored.strides is None
+    return read_tree(stored, name).to(dtype, copy=not is_fresh)  # type: ignore[no-any-return]
 
 
 def _converted(name: str, stored: Stored, dtype: torch.dtype) -> torch.Tensor:
