@@ -42,9 +42,7 @@ def minimize(
     if loss.numel() != 1 or not loss.requires_grad:
         why = "is not tracked" if loss.numel() == 1 else "is not one number. Reduce it with .mean_all()"
         raise blend(GradError, RuntimeError)(f"minimize: the loss, {describe(loss)}, {why}.")
-    if clip is not None and not (
-        isinstance(clip, numbers.Real) and not isinstance(clip, bool) and float(clip) > 0
-    ):
+    if clip is not None and not _is_limit(clip):
         raise _refusal(f"clip is the largest total norm, a positive number or None, not {clip!r}")
     has_options = scheduler is not None or scaler is not None or accumulate != 1
     if has_options or PENDING or not _is_ordinary(type(optimizer)):  # type: ignore[arg-type]
@@ -238,6 +236,10 @@ def _require_apart(optimizers: list[Any]) -> None:
     parameters = parameters_of(*optimizers)
     if len(set(parameters)) < len(parameters):
         raise _refusal("two of the optimizers share a parameter, which the scaler would unscale twice")
+
+
+def _is_limit(clip: object) -> bool:
+    return isinstance(clip, numbers.Real) and not isinstance(clip, bool) and float(clip) > 0
 
 
 def _refusal(cause: str, kind: type[Exception] = ValueError) -> ToroError:
