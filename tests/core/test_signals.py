@@ -18,7 +18,10 @@ def events():
         sys.exit(1)
 
     old = signal.signal(signal.SIGTERM, terminate)
+    # A shell starts a background job with SIGINT ignored.
+    old_interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield seen
+    signal.signal(signal.SIGINT, old_interrupt)
     assert signal.signal(signal.SIGTERM, old) is terminate
 
 
