@@ -234,6 +234,8 @@ class NeedsClosure(SGD):
         (lambda o, w: {"clip": SGD([w])}, "positive"),
         (lambda o, w: {"accumulate": 0}, "1 or more"),
         (lambda o, w: {"accumulate": 2.5}, "1 or more"),
+        (lambda o, w: {"accumulate": True}, "1 or more"),
+        (lambda o, w: {"accumulate": True, "clip": 1.0}, "1 or more"),
         (lambda o, w: {"scaler": 1024}, "GradScaler"),
         (lambda o, w: {"scheduler": 0.1}, "not float"),
         (lambda o, w: {"scheduler": ReduceLROnPlateau(o)}, "needs an argument"),

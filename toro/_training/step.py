@@ -44,7 +44,9 @@ def minimize(
         raise blend(GradError, RuntimeError)(f"minimize: the loss, {describe(loss)}, {why}.")
     if clip is not None and not _is_limit(clip):
         raise _refusal(f"clip is the largest total norm, a positive number or None, not {clip!r}")
-    has_options = scheduler is not None or scaler is not None or accumulate != 1
+    has_options = (
+        scheduler is not None or scaler is not None or type(accumulate) is not int or accumulate != 1
+    )
     if has_options or PENDING or not _is_ordinary(type(optimizer)):  # type: ignore[arg-type]
         _minimize_with_options(loss, _several(optimizer), clip, _several(scheduler), scaler, accumulate)
     else:
