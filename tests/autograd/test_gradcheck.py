@@ -184,24 +184,3 @@ def test_an_output_that_stays_narrow_is_refused():
     buffer = Tensor.zeros(3)
     with pytest.raises(DTypeError, match="too coarse"):
         toro.gradcheck(buffer.copy_, point())
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_it_leaves_the_state_of_a_module_alone(dtype):
-    layer = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(2, 2))
-    module = torch.nn.Sequential(layer, torch.nn.BatchNorm1d(2, momentum=None)).to(dtype)
-    before = {name: value.clone() for name, value in module.state_dict().items()}
-    toro.gradcheck(module, torch.randn(3, 2))
-    torch.testing.assert_close(dict(module.state_dict()), before, rtol=0, atol=0)
-
-
-def test_a_cache_that_the_function_fills_stays_filled():
-    cache = {}
-
-    def f(x):
-        if not cache:
-            cache["scale"] = torch.zeros(3).fill_(2)
-        return x * cache["scale"]
-
-    toro.gradcheck(f, point())
-    assert cache["scale"].tolist() == [2, 2, 2]

@@ -69,6 +69,8 @@ def gradcheck(
     with torch.inference_mode(False), torch.enable_grad():
         subject = _Subject(f, inputs)
         jacobians = subject.by_backward()
+        # Now, since further calls may change a buffer that the graph has saved.
+        nonlinearity = _nonlinearity(subject, jacobians, atol, rtol)
         rows = []
         for which, computed in enumerate(jacobians):
             estimated = subject.by_differences(which, eps)
@@ -80,7 +82,8 @@ def gradcheck(
             name, tensor = subject.inputs[which]
             largest = float(errors.max()) if errors.numel() else 0.0
             rows.append(CheckedInput(name, describe(tensor), errors.numel(), largest))
-        _check_linearity(subject, jacobians, atol, rtol)
+    if nonlinearity:
+        raise blend(GradError, RuntimeError)(nonlinearity)
     return GradcheckReport(tuple(rows))
 
 
@@ -99,11 +102,11 @@ class _Subject:
         self.variables = self._tracked(self.points)
         self.is_random = True
         with self._repeatably() as context:
-            self.outputs = self._outputs(self.variables)
+            self.outputs, self.writes = self._run(self.variables)
         self.is_random = bool(context.draws)
         if not self.is_random:
             # torch takes other routes under a dispatch mode, and it is the usual ones that are to be checked.
-            self.outputs = self._outputs(self.variables)
+            self.outputs, self.writes = self._run(self.variables)
         self.value = _joined(self.outputs)
 
     def by_backward(self) -> list[torch.Tensor]:
@@ -121,7 +124,7 @@ class _Subject:
         if self.value.requires_grad:
             # Given tensors, torch would hand this call to the mode, and so run backward outside it.
             output, inputs = get_gradient_edge(self.value), [get_gradient_edge(x) for x in self.variables]
-            with self._repeatably(), DoublePrecision():
+            with self.writes.redone(), self._repeatably(), DoublePrecision():
                 found = torch.autograd.grad([output], inputs, [weights], retain_graph=True, allow_unused=True)
         pairs = zip(self.points, found, strict=True)
         return [
@@ -143,7 +146,8 @@ class _Subject:
         points[which][column] = x
         # Tracked, for the sake of an `f` that differentiates.
         with self._repeatably():
-            value = _joined(self._outputs(self._tracked(points))).detach()
+            outputs, _ = self._run(self._tracked(points))
+        value = _joined(outputs).detach()
         if value.shape != self.value.shape:
             name, tensor = self.inputs[which]
             raise blend(GradError, RuntimeError)(
@@ -160,16 +164,18 @@ class _Subject:
         pairs = zip(points, self.inputs, strict=True)
         return [_shaped(point, like).clone().requires_grad_() for point, (_, like) in pairs]
 
-    def _outputs(self, variables: list[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+    def _run(self, variables: list[torch.Tensor]) -> tuple[list[tuple[str, torch.Tensor]], WritesUndone]:
         remaining = iter(variables)
 
         args = [
             flat.fill([(next(remaining) if is_differentiable(x) else x).clone() for x in flat.tensors])
             for flat in self.args
         ]
-        with WritesUndone(), DoublePrecision():
-            result = self.f(*args)
-        outputs = _differentiable(Flat(result, "output"))
+        writes = WritesUndone()
+        with writes:
+            with DoublePrecision():
+                result = self.f(*args)
+            outputs = [(name, tensor.clone()) for name, tensor in _differentiable(Flat(result, "output"))]
         if not any(tensor.numel() for _, tensor in outputs):
             raise blend(GradError, ValueError)(
                 f"gradcheck: the function returned {sketch(result)}, with no floating-point or complex element."
@@ -180,7 +186,7 @@ class _Subject:
                     f"gradcheck: {printable(name)} is {describe(tensor)} for f64 inputs, which is too coarse for finite"
                     " differences. Let the function follow the dtype of its inputs."
                 )
-        return outputs
+        return outputs, writes
 
 
 def _differentiable(flat: Flat) -> list[tuple[str, torch.Tensor]]:
@@ -206,8 +212,8 @@ def _mismatch(
     )
 
 
-def _check_linearity(subject: _Subject, jacobians: list[torch.Tensor], atol: float, rtol: float) -> None:
-    """Catch a backward pass that is right only for an incoming gradient of 1."""
+def _nonlinearity(subject: _Subject, jacobians: list[torch.Tensor], atol: float, rtol: float) -> str | None:
+    """The message for a backward pass that is right only for an incoming gradient of 1."""
     weights = torch.linspace(-2, -0.5, len(subject.value), dtype=torch.float64, device=subject.value.device)
     for (name, tensor), jacobian, given in zip(
         subject.inputs, jacobians, subject.pull_back(weights), strict=True
@@ -216,12 +222,13 @@ def _check_linearity(subject: _Subject, jacobians: list[torch.Tensor], atol: flo
         wrong = ~((given - expected).abs() <= atol + rtol * (weights.abs() @ jacobian.abs()))
         if wrong.any():
             column = int(wrong.nonzero()[0])
-            raise blend(GradError, RuntimeError)(
+            return (
                 f"gradcheck: {printable(name)}, {describe(tensor)}, has a wrong gradient at element"
                 f" {_element(tensor, column) or '[]'} when the incoming gradient is not 1: backward gives"
                 f" {float(given[column]):.8g} in place of {float(expected[column]):.8g}."
                 " Its result must be linear in `grad`."
             )
+    return None
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

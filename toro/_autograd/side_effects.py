@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -19,43 +21,57 @@ _NORMS = ("batch_norm", "instance_norm")
 class WritesUndone(TorchFunctionMode):
     """On leaving, puts back what this thread wrote to tensors from before, such as a batch norm's buffers.
 
-    Autograd does not see the undoing, so a graph that was built inside can still be differentiated.
+    A result or a graph may refer to such memory, and autograd does not see the undoing. So copy the results
+    before leaving, and run each backward pass inside `redone`.
     """
 
     def __init__(self) -> None:
-        self._new: set[int] = set()
-        self._before: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        self._new: WeakSet[torch.UntypedStorage] = WeakSet()
+        self._other_values: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
         if is_in_place(func):
             self._remember(args[0] if args else kwargs)
-        elif getattr(func, "__name__", "") in _NORMS:
+        elif name in _NORMS:
             self._remember((args[1:5], kwargs))
         if "out" in kwargs:
             self._remember(kwargs["out"])
         result = func(*args, **kwargs)
         # Undoing the writes to a new tensor would spoil a cache or a lazy module that the function fills.
-        if isinstance(result, torch.Tensor) and not torch.nn.parameter.is_lazy(result):
-            memory = memory_of(result)
-            if all(memory is not given for given in _memories((args, kwargs))):
-                self._new.add(id(memory))
+        # An attribute, such as `grad`, was there before.
+        if name != "__get__" and (returned := _storages(result)):
+            self._new |= returned - _storages((args, kwargs))
         return result
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
-        for memory, before in self._before.items():
-            memory.copy_(before)
+        self._swap()
+
+    @contextlib.contextmanager
+    def redone(self) -> Iterator[None]:
+        """Inside, memory is as the function left it."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for memory, values in self._other_values.items():
+            self._other_values[memory] = memory.clone()
+            memory.copy_(values)
 
     def _remember(self, tensors: Any) -> None:
-        for memory in _memories(tensors):
-            is_old = isinstance(memory, torch.UntypedStorage) and id(memory) not in self._new
-            if is_old and memory not in self._before:
-                self._before[memory] = memory.clone()
+        for memory in _storages(tensors):
+            if memory not in self._new and memory not in self._other_values:
+                self._other_values[memory] = memory.clone()
 
 
-def _memories(tree: Any) -> list[Any]:
+def _storages(tree: Any) -> set[torch.UntypedStorage]:
     tensors = Flat(tree, integers=True).tensors
-    return [memory_of(tensor) for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)]
+    memories = [memory_of(tensor) for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)]
+    return {memory for memory in memories if isinstance(memory, torch.UntypedStorage)}

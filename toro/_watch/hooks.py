@@ -103,13 +103,13 @@ def _hooking() -> Iterator[contextlib.ExitStack]:
 
 def _copied(tree: Any) -> Any:
     """`tree` with a clone, of the same kind, in place of each tensor. One that stands twice is cloned once."""
-    clones: dict[int, torch.Tensor] = {}
+    clones: dict[torch.Tensor, torch.Tensor] = {}
 
     def copy(tensor: Any) -> Any:
         raw = unwrap(tensor)
-        if id(raw) not in clones:
-            clones[id(raw)] = raw.clone()
-        return clones[id(raw)] if raw is tensor else wrap_one(clones[id(raw)])
+        if raw not in clones:
+            clones[raw] = raw.clone()
+        return clones[raw] if raw is tensor else wrap_one(clones[raw])
 
     return replace(tree, _EITHER_KIND, copy)
 

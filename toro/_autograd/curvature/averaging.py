@@ -100,9 +100,11 @@ class Average:
             advance(1)
 
     def _recorded(self, batch: Sequence[Any]) -> Recorded:
-        with WritesUndone(), ExactKernels():
+        writes = WritesUndone()
+        with writes, ExactKernels():
             # The function may change a copy in place, and autograd may save it, unlike an inference tensor.
-            return self._record(self._layout, replace(wrap(batch), Tensor, Tensor.clone))
+            loss, multiply = self._record(self._layout, replace(wrap(batch), Tensor, Tensor.clone))
+            return loss.detach().clone(), writes.redone()(multiply)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -114,7 +116,7 @@ class Average:
             for row, into in zip(rows, total, strict=True):
                 into.add_(layout.join(multiply(layout.split(row.clone()))), alpha=size)
                 advance(1)
-            losses.append(loss.detach())
+            losses.append(loss)
             sizes.append(size)
             # Free this batch's graph before the next one is built.
             del loss, multiply
